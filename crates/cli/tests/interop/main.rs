@@ -1,0 +1,1 @@
+//! Tests against real third-party programs, which `interop/run` installs.

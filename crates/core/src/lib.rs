@@ -1,0 +1,1 @@
+//! The agent that every front end drives.

@@ -1,0 +1,1 @@
+//! An MCP host: connects to servers, supervises them and calls them.

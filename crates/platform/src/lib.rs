@@ -1,0 +1,11 @@
+//! What depends on the operating system: files, processes, HTTP clients and text.
+//!
+//! Each module holds all the platform-specific code for its concern, so other crates need no `cfg`.
+
+mod env;
+pub mod file;
+pub mod http;
+pub mod process;
+pub mod text;
+
+pub use env::Env;

@@ -1,0 +1,1 @@
+//! Settings layers, folder trust and server approval.
