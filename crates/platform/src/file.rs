@@ -4,10 +4,14 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Component, Path, PathBuf};
 
-/// Who may read a file that does not exist yet. An existing file keeps its mode.
+/// Who may read a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Visibility {
+    /// Only its owner, whatever its mode was.
+    Secret,
+    /// Only its owner if it is new. An existing file keeps its mode.
     Owner,
+    /// Whom the umask lets if it is new. An existing file keeps its mode.
     Usual,
 }
 
@@ -16,7 +20,7 @@ pub fn write_atomic(path: &Path, bytes: &[u8], visibility: Visibility) -> io::Re
     let path = resolve(path);
     let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
     create_folder(folder, visibility)?;
-    let existing = fs::metadata(&path).ok();
+    let existing = fs::metadata(&path).ok().filter(|_| visibility != Visibility::Secret);
     let options = creating(if existing.is_some() { Visibility::Owner } else { visibility });
     let mut draft = tempfile::Builder::new().make_in(folder, |draft| options.clone().create_new(true).open(draft))?;
     draft.write_all(bytes)?;
@@ -103,7 +107,7 @@ pub fn expand_home(text: &str, home: &Path) -> PathBuf {
 pub fn create_folder(path: &Path, visibility: Visibility) -> io::Result<()> {
     let mut builder = fs::DirBuilder::new();
     #[cfg(unix)]
-    if visibility == Visibility::Owner {
+    if visibility != Visibility::Usual {
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     }
     builder.recursive(true).create(path)
@@ -112,7 +116,7 @@ pub fn create_folder(path: &Path, visibility: Visibility) -> io::Result<()> {
 fn creating(visibility: Visibility) -> OpenOptions {
     let mut options = OpenOptions::new();
     #[cfg(unix)]
-    if visibility == Visibility::Owner {
+    if visibility != Visibility::Usual {
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     }
     options.write(true);

@@ -1,0 +1,278 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use qwen_platform::Env;
+use qwen_settings::{Invocation, Mode, ModelFlags};
+
+use crate::mcp;
+
+/// A terminal coding agent and MCP host.
+///
+/// With no prompt it opens the interface. With one, or with piped input, it answers and exits.
+#[derive(Parser)]
+#[command(name = "qwen", version, disable_version_flag = true, args_override_self = true, max_term_width = 110)]
+#[command(disable_help_subcommand = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub agent: AgentArgs,
+    #[command(flatten)]
+    pub common: CommonArgs,
+    /// Print the version
+    #[arg(short, long, short_alias = 'V', action = ArgAction::Version)]
+    version: (),
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Add, inspect and call MCP servers
+    #[command(subcommand)]
+    Mcp(mcp::Command),
+    /// Trust this folder: apply its settings and approve its servers
+    Trust {
+        /// Distrust it instead
+        #[arg(long)]
+        revoke: bool,
+    },
+    /// Print shell completions, the man page or the settings schema
+    Generate { what: Generated },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Generated {
+    Bash,
+    Zsh,
+    Fish,
+    Powershell,
+    Man,
+    Schema,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Settings")]
+pub struct CommonArgs {
+    /// Trust this folder and approve its servers, for this run only
+    #[arg(long, global = true)]
+    trust_folder: bool,
+    /// More MCP servers, as JSON or a JSON file
+    #[arg(long, global = true, value_name = "JSON|FILE")]
+    mcp_config: Vec<String>,
+    /// Start only these MCP servers
+    #[arg(long, global = true, value_name = "NAMES", value_delimiter = ',')]
+    allowed_mcp_server_names: Option<Vec<String>>,
+    /// A proxy for all traffic but loopback's
+    #[arg(long, global = true, value_name = "URL")]
+    proxy: Option<String>,
+    /// Add MCP wire traffic to the servers' logs
+    #[arg(short, long, global = true)]
+    debug: bool,
+}
+
+#[derive(Args)]
+pub struct AgentArgs {
+    /// The prompt
+    #[arg(value_name = "PROMPT", conflicts_with_all = ["prompt", "prompt_interactive"])]
+    pub words: Vec<String>,
+    /// The prompt; piped input goes in front of it
+    #[arg(short, long, allow_hyphen_values = true, conflicts_with = "prompt_interactive")]
+    pub prompt: Option<String>,
+    /// Open the interface and send this prompt
+    #[arg(short = 'i', long, value_name = "PROMPT", allow_hyphen_values = true)]
+    pub prompt_interactive: Option<String>,
+
+    /// The model's name
+    #[arg(short, long, help_heading = "Model")]
+    model: Option<String>,
+    /// The model's API
+    #[arg(long, help_heading = "Model", value_name = "openai|openai-responses|anthropic|gemini")]
+    auth_type: Option<String>,
+    /// The model's key
+    #[arg(long, help_heading = "Model", value_name = "KEY")]
+    openai_api_key: Option<String>,
+    /// The model's address
+    #[arg(long, help_heading = "Model", value_name = "URL")]
+    openai_base_url: Option<String>,
+    /// Run a model on this machine with llama-server
+    #[arg(long, help_heading = "Model", value_name = "GGUF|HUB NAME", conflicts_with_all = ["model", "openai_base_url"])]
+    pub local: Option<Option<String>>,
+    /// Replace the system prompt
+    #[arg(long, help_heading = "Model", value_name = "TEXT", allow_hyphen_values = true)]
+    pub system_prompt: Option<String>,
+    /// Add to the system prompt
+    #[arg(long, help_heading = "Model", value_name = "TEXT", allow_hyphen_values = true)]
+    pub append_system_prompt: Option<String>,
+
+    /// What may run without asking
+    #[arg(long, help_heading = "Permissions", value_name = "plan|default|auto-edit|yolo")]
+    pub approval_mode: Option<Mode>,
+    /// Run everything without asking
+    #[arg(short, long, help_heading = "Permissions", conflicts_with = "approval_mode")]
+    pub yolo: bool,
+    /// Rules for what runs without asking, such as mcp__server or "Bash(git *)"
+    #[arg(long, help_heading = "Permissions", value_name = "RULES", num_args = 1..)]
+    pub allowed_tools: Vec<String>,
+    /// Rules for what never runs
+    #[arg(long, help_heading = "Permissions", value_name = "RULES", num_args = 1..)]
+    pub exclude_tools: Vec<String>,
+    /// The only built-in tools to offer
+    #[arg(long, help_heading = "Permissions", value_name = "TOOLS", num_args = 1..)]
+    pub core_tools: Option<Vec<String>>,
+    /// More folders that belong to the workspace
+    #[arg(long, alias = "add-dir", help_heading = "Permissions", value_name = "FOLDERS", value_delimiter = ',')]
+    pub include_directories: Vec<String>,
+    /// Slash commands to take away
+    #[arg(long, help_heading = "Permissions", value_name = "NAMES", value_delimiter = ',')]
+    pub disabled_slash_commands: Vec<String>,
+
+    /// Go on with this folder's latest conversation
+    #[arg(short = 'c', long = "continue", help_heading = "Conversations", conflicts_with = "resume")]
+    pub continue_latest: bool,
+    /// Go on with a saved conversation; with no id, choose one
+    #[arg(short, long, help_heading = "Conversations", value_name = "ID")]
+    pub resume: Option<Option<String>>,
+    /// The id for a new conversation
+    #[arg(long, help_heading = "Conversations", value_name = "ID")]
+    pub session_id: Option<String>,
+    /// Go on in a copy, and leave the saved conversation as it is
+    #[arg(long, help_heading = "Conversations")]
+    pub fork_session: bool,
+    /// Whether to save the conversation
+    #[arg(long, help_heading = "Conversations", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub chat_recording: Option<bool>,
+
+    /// How to print the run
+    #[arg(short, long, help_heading = "Scripts and editors", value_name = "FORMAT", default_value = "text")]
+    pub output_format: OutputFormat,
+    /// How to read stdin
+    #[arg(long, help_heading = "Scripts and editors", value_name = "FORMAT", default_value = "text")]
+    pub input_format: InputFormat,
+    /// Add each delta to stream-json
+    #[arg(long, help_heading = "Scripts and editors")]
+    pub include_partial_messages: bool,
+    /// Make the answer JSON that fits this schema
+    #[arg(long, help_heading = "Scripts and editors", value_name = "JSON|@FILE")]
+    pub json_schema: Option<String>,
+    /// Stop with exit code 53 after this many model requests
+    #[arg(long, help_heading = "Scripts and editors", value_name = "N", allow_negative_numbers = true)]
+    pub max_session_turns: Option<i64>,
+    /// Stop with exit code 55 after this many tool calls
+    #[arg(long, help_heading = "Scripts and editors", value_name = "N", allow_negative_numbers = true)]
+    pub max_tool_calls: Option<i64>,
+    /// Stop with exit code 55 after this long, such as 90, 30s, 5m or 1.5h
+    #[arg(long, help_heading = "Scripts and editors", value_name = "TIME", value_parser = duration)]
+    pub max_wall_time: Option<Duration>,
+    /// Serve an editor over the Agent Client Protocol
+    #[arg(long, alias = "experimental-acp", help_heading = "Scripts and editors")]
+    pub acp: bool,
+
+    /// The SDK names itself with this.
+    #[arg(long, hide = true)]
+    channel: Option<String>,
+    #[command(flatten)]
+    lacking: Lacking,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum OutputFormat {
+    Text,
+    Json,
+    StreamJson,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum InputFormat {
+    Text,
+    StreamJson,
+}
+
+/// Qwen Code's flags for what we do not have. Each is refused with the reason.
+#[derive(Args)]
+struct Lacking {
+    #[arg(short, long, hide = true, num_args = 0..=1, default_missing_value = "true")]
+    sandbox: Option<String>,
+    #[arg(short, long, hide = true)]
+    extensions: Vec<String>,
+    #[arg(long, hide = true)]
+    fallback_model: Vec<String>,
+    #[arg(long, hide = true)]
+    max_subagent_depth: Option<String>,
+    #[arg(long, hide = true)]
+    insecure: bool,
+    #[arg(long, hide = true)]
+    safe_mode: bool,
+    #[arg(long, hide = true)]
+    worktree: Option<Option<String>>,
+}
+
+impl AgentArgs {
+    pub fn refuse_what_we_lack(&self) -> anyhow::Result<()> {
+        let Lacking { sandbox, extensions, fallback_model, max_subagent_depth, insecure, safe_mode, worktree } =
+            &self.lacking;
+        let refusals = [
+            (sandbox.as_ref().is_some_and(|on| on != "false"), "--sandbox", "run qwen inside a container instead"),
+            (
+                extensions.iter().any(|name| name != "none"),
+                "--extensions",
+                "add an extension's servers with `qwen mcp add`",
+            ),
+            (
+                !fallback_model.is_empty(),
+                "--fallback-model",
+                "leave it out; failed requests are retried on the same model",
+            ),
+            (max_subagent_depth.is_some(), "--max-subagent-depth", "leave it out; there are no subagents"),
+            (*insecure, "--insecure", "name the server's certificate authority in NODE_EXTRA_CA_CERTS"),
+            (*safe_mode, "--safe-mode", "point QWEN_HOME at an empty folder to run with no settings"),
+            (worktree.is_some(), "--worktree", "run `git worktree add`, and start qwen there"),
+        ];
+        match refusals.into_iter().find(|(given, ..)| *given) {
+            Some((_, flag, hint)) => anyhow::bail!("qwen-rs does not have {flag}\nhint: {hint}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Cli {
+    pub fn from_words(words: Vec<OsString>) -> Result<Self, clap::Error> {
+        let mut cli = Self::try_parse_from(&words)?;
+        if let Some(Command::Mcp(mcp::Command::Edit(mcp::edit::Command::Add(add)))) = &mut cli.command
+            && let Some(reordered) = add.settle_trailing_words(words)
+        {
+            return Self::try_parse_from(reordered);
+        }
+        Ok(cli)
+    }
+
+    pub fn invocation(&self, env: Env, cwd: std::path::PathBuf) -> Invocation {
+        let Self { common, agent, .. } = self;
+        Invocation {
+            env,
+            cwd,
+            trust_folder: common.trust_folder,
+            mcp_config: common.mcp_config.clone(),
+            allowed_servers: common.allowed_mcp_server_names.clone(),
+            client_servers: Default::default(),
+            model: ModelFlags {
+                auth_type: agent.auth_type.clone(),
+                model: agent.model.clone(),
+                api_key: agent.openai_api_key.clone(),
+                base_url: agent.openai_base_url.clone(),
+            },
+            proxy: common.proxy.clone(),
+            debug: common.debug,
+        }
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scale =
+        [("ms", 0.001), ("", 1.0), ("s", 1.0), ("m", 60.0), ("h", 3600.0)].into_iter().find(|(name, _)| *name == unit);
+    let seconds = number.trim().parse::<f64>().ok().zip(scale).map(|(number, (_, scale))| number * scale);
+    let seconds = seconds.filter(|seconds| (0.001..1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "give a time above zero, such as 90, 30s, 5m or 1.5h".into())
+}
