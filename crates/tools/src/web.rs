@@ -1,0 +1,113 @@
+//! `web_fetch`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use qwen_platform::http::{Http, explain};
+use qwen_platform::text::summary;
+use reqwest::Response;
+use reqwest::header::{ACCEPT, CONTENT_TYPE, LOCATION};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use url::Url;
+
+use crate::{Access, Builtin, Output, Prepared, Workspace, blocking, field, object, parse, read};
+
+const MAX_BYTES: usize = 10 << 20;
+const MAX_REDIRECTS: usize = 10;
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+pub const FETCH: Builtin = Builtin {
+    name: "web_fetch",
+    description: "Get a web page as text.",
+    schema: || {
+        let properties = json!({
+            "url": field("string", ""),
+            "prompt": field("string", "What you are looking for"),
+            "format": {"type": "string", "enum": ["auto", "markdown", "html", "text"]},
+        });
+        object(&["url"], properties)
+    },
+    prepare,
+};
+
+#[derive(Deserialize)]
+struct Arguments {
+    url: String,
+    format: Option<String>,
+}
+
+fn prepare(workspace: &Arc<Workspace>, arguments: Value) -> Result<Prepared, String> {
+    let Arguments { url, format } = parse(arguments)?;
+    let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = url.ok_or("The url must be whole, and start with http:// or https://.")?;
+    // In `https://trusted.example@other.example`, a person would read the wrong host.
+    if !url.username().is_empty() || url.password().is_some() {
+        return Err("The url must not hold a user name or password.".into());
+    }
+    let (http, keep_html) = (workspace.http.clone(), format.as_deref() == Some("html"));
+    Ok(Prepared::new(Access::Fetch(url.clone()), url.clone().as_str(), async move |_| {
+        let fetched = tokio::time::timeout(TIME_LIMIT, fetch(&http, url, keep_html)).await;
+        fetched.map_err(|_| format!("The page did not arrive within {TIME_LIMIT:?}."))?
+    }))
+}
+
+async fn fetch(http: &Http, mut url: Url, keep_html: bool) -> Result<Output, String> {
+    let accept = if keep_html { "text/html, */*;q=0.5" } else { "text/markdown, text/html;q=0.9, */*;q=0.5" };
+    for _ in 0..=MAX_REDIRECTS {
+        let client = http.client(&url).await.map_err(|error| error.to_string())?;
+        let sent = client.get(url.clone()).header(ACCEPT, accept).send().await;
+        let response = sent.map_err(|error| format!("Cannot fetch {url}: {}.", explain(&error)))?;
+        let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+        let Some(next) = location.and_then(|to| response.url().join(&String::from_utf8_lossy(to.as_bytes())).ok())
+        else {
+            return read_page(response, keep_html).await;
+        };
+        let upgrades =
+            next.scheme() == "https" && next.host() == url.host() && next.port().is_none() && url.port().is_none();
+        if next.origin() != url.origin() && !upgrades {
+            return Ok(Output::text(format!("{url} redirects to another site: {next}\nFetch that if you want it.")));
+        }
+        url = next;
+    }
+    Err(format!("{url} redirects more than {MAX_REDIRECTS} times."))
+}
+
+async fn read_page(mut response: Response, keep_html: bool) -> Result<Output, String> {
+    let (url, status) = (response.url().clone(), response.status());
+    let kind =
+        response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default().to_lowercase();
+    let mut body = Vec::new();
+    while body.len() <= MAX_BYTES
+        && let Some(chunk) = response.chunk().await.map_err(|error| format!("{url} broke off: {}.", explain(&error)))?
+    {
+        body.extend_from_slice(&chunk);
+    }
+    let is_cut = body.len() > MAX_BYTES;
+    blocking(move || {
+        let mime = kind.split(';').next().unwrap_or_default().trim();
+        if status.is_success() && (read::is_binary(&body) || mime == "application/pdf") {
+            if is_cut {
+                return Err(format!("{url} is larger than the limit of 10 MiB. Download it with a shell command."));
+            }
+            return read::attachment(url.as_str(), mime, &body).map(Output::parts);
+        }
+        let label = kind.split_once("charset=").map_or("", |(_, label)| label.trim_matches(['"', ';', ' ']));
+        let mut text = encoding_rs::Encoding::for_label(label.as_bytes())
+            .unwrap_or(encoding_rs::UTF_8)
+            .decode(&body)
+            .0
+            .into_owned();
+        if mime.contains("html") && !keep_html {
+            let config = html2text::config::plain().raw_mode(true).no_link_wrapping().allow_width_overflow();
+            let converted = config.string_from_read(text.as_bytes(), 2000);
+            text =
+                converted.map_err(|error| format!("Cannot turn the page into text: {error}. Set format to html."))?;
+        }
+        if !status.is_success() {
+            return Err(format!("{url} answered HTTP {status}. {}", summary(&text, 1000)));
+        }
+        Ok(Output::text(if is_cut { text + "\n[The page is cut at 10 MiB.]" } else { text }))
+    })
+    .await
+}

@@ -1,0 +1,137 @@
+//! What the tools of one conversation share: its folder, what it has read, and its background jobs.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hasher};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use futures::future::BoxFuture;
+use ignore::gitignore::Gitignore;
+use qwen_llm::Part;
+use qwen_platform::http::Http;
+use qwen_platform::{Env, file};
+use tokio::task::JoinSet;
+
+use crate::{Context, blocking, read, search};
+
+pub const IGNORE_FILE: &str = ".qwenignore";
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+/// An editor's view of text files, with its unsaved changes. `None` leaves the job to the disk.
+pub trait EditorFiles: Send + Sync {
+    fn read<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, Option<String>>;
+    fn write<'a>(&'a self, path: &'a Path, text: &'a str) -> BoxFuture<'a, Option<Result<(), String>>>;
+}
+
+/// Dropping it ends its background jobs.
+pub struct Workspace {
+    pub(crate) cwd: PathBuf,
+    pub(crate) env: Env,
+    pub(crate) http: Http,
+    pub(crate) jobs_folder: PathBuf,
+    pub(crate) jobs: tokio::sync::Mutex<JoinSet<()>>,
+    /// Held from reading a file to replacing it, so that two edits at once lose neither.
+    pub(crate) writing: tokio::sync::Mutex<()>,
+    pub(crate) editor: OnceLock<Arc<dyn EditorFiles>>,
+    stamps: Mutex<HashMap<PathBuf, u64>>,
+}
+
+impl Workspace {
+    /// Commands get `shell_env`, so it must hold no model key. `jobs_folder` is made when a job first needs it.
+    pub fn new(cwd: PathBuf, mut shell_env: Env, http: Http, jobs_folder: PathBuf) -> Self {
+        // Scripts written for Qwen Code look for this.
+        shell_env.set("QWEN_CODE", "1");
+        Self {
+            cwd: file::resolve(&cwd),
+            env: shell_env,
+            http,
+            jobs_folder,
+            jobs: Default::default(),
+            writing: Default::default(),
+            editor: OnceLock::new(),
+            stamps: Mutex::default(),
+        }
+    }
+
+    /// From now on, text is read from and written to `editor`. Only the first call counts.
+    pub fn use_editor(&self, editor: Arc<dyn EditorFiles>) {
+        self.editor.get_or_init(|| editor);
+    }
+
+    /// A file's content or a folder's listing, for a path that the user named. A file then counts as read.
+    pub async fn read_for_mention(self: &Arc<Self>, path: &Path) -> Result<Vec<Part>, String> {
+        let path = file::resolve(&self.cwd.join(path));
+        if path.is_dir() {
+            return Ok(search::list(self.clone(), path, Default::default(), Context::default()).await?.parts);
+        }
+        read::read(self, &path, &read::Range::default(), 200_000).await
+    }
+
+    /// Where a path from the model leads.
+    pub(crate) fn resolve(&self, path: &str) -> PathBuf {
+        let home = self.env.first(&["HOME", "USERPROFILE"]);
+        file::resolve(&self.cwd.join(home.map_or_else(|| path.into(), |home| file::expand_home(path, home.as_ref()))))
+    }
+
+    /// `path` as the model should see it: relative if it is in the workspace.
+    pub(crate) fn show(&self, path: &Path) -> String {
+        let shown = path.strip_prefix(&self.cwd).unwrap_or(path).to_string_lossy();
+        if shown.is_empty() { ".".into() } else { shown.into() }
+    }
+
+    /// Refuses a resolved path that `.qwenignore` names, or that a link has redirected since permission was given.
+    pub(crate) fn admit(&self, path: &Path) -> Result<(), String> {
+        if file::resolve(path) != path {
+            return Err(format!("{} now leads somewhere else. Call the tool again.", self.show(path)));
+        }
+        let folders = path.ancestors().skip(1).filter(|_| path.starts_with(&self.cwd));
+        let rules = folders.map(|folder| folder.join(IGNORE_FILE)).filter(|rules| rules.is_file());
+        let mut verdicts =
+            rules.map(|rules| Gitignore::new(rules).0.matched_path_or_any_parents(path, path.is_dir()).map(drop));
+        if verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore()) {
+            return Err(format!("{} is excluded by {IGNORE_FILE}.", self.show(path)));
+        }
+        Ok(())
+    }
+
+    /// The bytes of a file, as the editor has them if it is text; `None` if there is no such file.
+    pub(crate) async fn load(self: &Arc<Self>, path: &Path) -> Result<Option<Vec<u8>>, String> {
+        let (workspace, owned) = (self.clone(), path.to_owned());
+        let on_disk = blocking(move || {
+            workspace.admit(&owned)?;
+            let shown = workspace.show(&owned);
+            match file::read_bounded(&owned, MAX_FILE_BYTES) {
+                Ok(bytes) => Ok(Some(bytes)),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+                Err(_) if owned.is_dir() => Err(format!("{shown} is a folder. Use list_directory.")),
+                Err(error) => Err(format!("Cannot read {shown}: {error}.")),
+            }
+        });
+        let on_disk = on_disk.await?;
+        match self.editor.get() {
+            Some(editor) if on_disk.as_deref().is_some_and(|bytes| str::from_utf8(bytes).is_ok()) => {
+                Ok(editor.read(path).await.map(String::into_bytes).or(on_disk))
+            }
+            _ => Ok(on_disk),
+        }
+    }
+
+    /// Notes that the model knows the file to hold `bytes`.
+    pub(crate) fn stamp(&self, path: &Path, bytes: &[u8]) {
+        let digest = digest(bytes);
+        self.stamps.lock().unwrap_or_else(PoisonError::into_inner).insert(path.to_owned(), digest);
+    }
+
+    /// Whether the file still held `bytes` when the model last saw it; `None` if it never did.
+    pub(crate) fn is_current(&self, path: &Path, bytes: &[u8]) -> Option<bool> {
+        let stamp = self.stamps.lock().unwrap_or_else(PoisonError::into_inner).get(path).copied();
+        stamp.map(|stamp| stamp == digest(bytes))
+    }
+}
+
+fn digest(bytes: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(bytes);
+    hasher.finish()
+}
