@@ -22,6 +22,7 @@ use crate::{Api, GenerationConfig, Modalities, ModelConfig, lock};
 pub const DEFAULT_MODEL: &str = "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M";
 /// The model's own window can need tens of gigabytes.
 const DEFAULT_WINDOW: &str = "16384";
+const PROGRESS_STEP_MB: u64 = 50;
 const LOG_LINES: usize = 12;
 
 #[derive(Debug, thiserror::Error)]
@@ -97,7 +98,12 @@ pub async fn start(
     let origin = format!("http://127.0.0.1:{port}");
     let mut shown = String::new();
     let facts = loop {
-        let state = progress(&name, lock(&log).back());
+        let state = match downloaded(model, env) {
+            Some(megabytes) => {
+                format!("Downloading {}: {} MB", printable(&name), megabytes / PROGRESS_STEP_MB * PROGRESS_STEP_MB)
+            }
+            None => format!("Loading {}", printable(&name)),
+        };
         if state != shown {
             on_progress(&state);
             shown = state;
@@ -130,15 +136,22 @@ async fn properties(http: &Http, origin: &str, key: &str) -> Option<Value> {
     request.send().await.ok()?.error_for_status().ok()?.json().await.ok()
 }
 
-fn progress(name: &str, last_line: Option<&String>) -> String {
-    let name = printable(name);
-    let percent = last_line.and_then(|line| {
-        line.split_whitespace().find(|word| word.strip_suffix('%').is_some_and(|n| n.parse::<u8>().is_ok()))
-    });
-    match percent {
-        Some(percent) => format!("Downloading {name}: {percent}"),
-        None => format!("Loading {name}"),
-    }
+/// Megabytes of the unfinished files of `model` in the hub's cache. The server shows progress only on a terminal.
+fn downloaded(model: &str, env: &Env) -> Option<u64> {
+    let places: [(&[&str], &str); 4] = [
+        (&["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"], ""),
+        (&["HF_HOME"], "hub"),
+        (&["XDG_CACHE_HOME"], "huggingface/hub"),
+        (&["HOME", "USERPROFILE"], ".cache/huggingface/hub"),
+    ];
+    let cache = places.iter().find_map(|(names, rest)| Some(Path::new(env.first(names)?).join(rest)))?;
+    let repository = format!("models--{}", model.split(':').next()?.replace('/', "--"));
+    let files = cache.join(repository).join("blobs").read_dir().ok()?.flatten();
+    let unfinished = files.filter(|file| file.path().extension().is_some_and(|end| end == "downloadInProgress"));
+    unfinished
+        .filter_map(|file| Some(file.metadata().ok()?.len()))
+        .reduce(u64::saturating_add)
+        .map(|bytes| bytes / 1_000_000)
 }
 
 /// Drains `output` for as long as the server runs, keeping its last lines.

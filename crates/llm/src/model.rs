@@ -169,6 +169,9 @@ impl Model {
     }
 
     fn finish(&self, draft: &mut Draft, request: Request, quirks: Quirks, attachments: &[(u64, Fitted)]) -> Reply {
+        // On the Responses API, llama.cpp calls a reply complete even if the limit cut it.
+        let limit = self.config().generation.sampling_params.get("max_tokens");
+        draft.truncated |= draft.usage.output > 0 && limit.is_some_and(|limit| *limit == draft.usage.output);
         let mut reply = draft.finish();
         let (api, model) = (self.config().api, self.config().model.clone());
         reply.message.opaque =
