@@ -140,13 +140,7 @@ impl<'a> Draft<'a> {
             && self.recover(&reasoning[start..])
         {
             reasoning.truncate(start);
-        } else if self.truncated {
-            let notice = "The model reached its output limit before it answered. Raise `max_tokens` in \
-                          `generationConfig.samplingParams`.";
-            self.events.push(Event::Notice(notice.into()));
-        } else if reasoning.trim().is_empty() {
-            self.events.push(Event::Notice("The model sent an empty reply.".into()));
-        } else {
+        } else if !self.truncated {
             self.content.show(std::mem::take(&mut reasoning).trim(), &mut self.events);
         }
         self.content.reasoning = reasoning;
