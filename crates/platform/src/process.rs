@@ -45,8 +45,9 @@ pub fn shell(line: &str, env: &Env, cwd: &Path) -> io::Result<Command> {
 /// two seconds later. Nobody waits for that.
 pub struct Group {
     child: Box<dyn ChildWrapper>,
+    /// Until the group has been handed to the watchdog to end.
     #[cfg(unix)]
-    id: u32,
+    id: Option<u32>,
     pub stdin: Option<ChildStdin>,
     pub stdout: Option<ChildStdout>,
     pub stderr: Option<ChildStderr>,
@@ -71,7 +72,7 @@ impl Group {
             stderr: child.stderr().take(),
             child,
             #[cfg(unix)]
-            id,
+            id: Some(id),
         })
     }
 
@@ -91,15 +92,45 @@ impl Group {
         #[cfg(windows)]
         self.child.start_kill().ok();
     }
+
+    /// Does what dropping does, for a caller that still wants to [`wait`](Self::wait).
+    pub fn end(&mut self) {
+        #[cfg(unix)]
+        if let Some(id) = self.id.take() {
+            let group = rustix::process::Pid::from_raw(id.cast_signed());
+            let alive = group.is_some_and(|group| rustix::process::test_kill_process_group(group).is_ok());
+            watchdog::tell(if alive { "end" } else { "forget" }, id);
+        }
+        #[cfg(windows)]
+        self.terminate();
+    }
 }
 
-#[cfg(unix)]
 impl Drop for Group {
     fn drop(&mut self) {
-        let group = rustix::process::Pid::from_raw(self.id.cast_signed());
-        let alive = group.is_some_and(|group| rustix::process::test_kill_process_group(group).is_ok());
-        watchdog::tell(if alive { "end" } else { "forget" }, self.id);
+        self.end();
     }
+}
+
+/// Opens `url` with `$BROWSER` or the system's browser, which outlives us. Returns whether one was started.
+pub fn open_browser(url: &url::Url, env: &Env) -> bool {
+    let has_display = env.first(&["DISPLAY", "WAYLAND_DISPLAY", "WSL_DISTRO_NAME"]).is_some();
+    let line = match env.first(&["BROWSER"]) {
+        Some(line) => line,
+        None if cfg!(windows) => "rundll32 url.dll,FileProtocolHandler",
+        None if cfg!(target_os = "macos") => "open",
+        None if has_display => "xdg-open",
+        None => return false,
+    };
+    // It is a path, which may hold spaces, or else a command line with `%s` where the URL goes.
+    let words = if Path::new(line).is_file() { vec![line] } else { line.split_whitespace().collect() };
+    let Some((program, args)) = words.split_first() else { return false };
+    let Ok(mut browser) = command(program, env, &std::env::temp_dir()) else { return false };
+    browser.args(args.iter().map(|arg| arg.replace("%s", url.as_str())));
+    browser.args((!line.contains("%s")).then_some(url.as_str()));
+    #[cfg(unix)]
+    browser.process_group(0);
+    browser.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().is_ok()
 }
 
 /// A small shell process that ends our process groups, since nothing inside us runs after `kill -9`.

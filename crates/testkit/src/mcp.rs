@@ -1,1 +1,0 @@
-//! MCP servers that misbehave on request.
