@@ -2,18 +2,23 @@
 
 mod args;
 mod generate;
+mod headless;
+mod launch;
+mod lines;
 mod mcp;
 mod output;
 mod trust;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
+use qwen_core::Stop;
 use qwen_platform::Env;
 use qwen_settings::{Invocation, Settings};
+use serde_json::json;
 
-use crate::args::{Cli, Command};
+use crate::args::{Cli, Command, OutputFormat};
 
 fn main() -> ExitCode {
     let cli = match Cli::from_words(std::env::args_os().collect()) {
@@ -24,12 +29,24 @@ fn main() -> ExitCode {
             return ExitCode::from(u8::from(error.use_stderr()));
         }
     };
+    let errors_as_json = cli.agent.output_format == OutputFormat::Json;
     run(cli).unwrap_or_else(|error| {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        output::tell("error", format_args!("{error:#}"));
-        ExitCode::FAILURE
+        // The names and codes are Qwen Code's.
+        let (kind, code) = match error.downcast_ref() {
+            Some(Stop::RequestLimit(_)) => ("FatalTurnLimitedError", 53),
+            Some(Stop::CallLimit(_) | Stop::TimeLimit(_)) => ("FatalBudgetExceededError", 55),
+            _ => ("Error", 1),
+        };
+        if errors_as_json {
+            let report = json!({"error": {"type": kind, "message": format!("{error:#}"), "code": code}});
+            writeln!(io::stderr(), "{report:#}").ok();
+        } else {
+            output::tell("error", format_args!("{error:#}"));
+        }
+        ExitCode::from(code)
     })
 }
 
@@ -40,7 +57,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Some(Command::Mcp(command)) => mcp::run(command, invocation),
         Some(Command::Trust { revoke }) => trust::run(revoke, invocation),
         Some(Command::Generate { what }) => generate::run(what),
-        None => cli.agent.refuse_what_we_lack().map(|()| ExitCode::FAILURE),
+        None => block_on(launch::run(cli.agent, invocation)),
     }
 }
 

@@ -6,6 +6,7 @@ mod env;
 pub mod file;
 pub mod http;
 pub mod process;
+pub mod signal;
 pub mod text;
 
 pub use env::Env;

@@ -48,6 +48,15 @@ pub fn summary(text: &str, limit: usize) -> String {
     line
 }
 
+/// `text` if it has at most `limit` bytes; else about that much of its start and end, and how much is left out.
+pub fn ends(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
+    let (head, tail) = (text.floor_char_boundary(limit - limit / 3), text.ceil_char_boundary(text.len() - limit / 3));
+    format!("{}\n[... {} left out ...]\n{}", &text[..head], count(tail - head, "byte"), &text[tail..]).into()
+}
+
 /// "1 tool", "2 tools".
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -76,13 +85,16 @@ impl Secrets {
     }
 
     pub fn mask<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        self.0.iter().fold(
-            text.into(),
-            |text: Cow<str>, (value, stand_in)| {
-                if text.contains(value) { text.replace(value, stand_in).into() } else { text }
-            },
-        )
+        self.0.iter().fold(text.into(), |text, (value, stand_in)| replace(text, value, stand_in))
     }
+
+    pub fn unmask<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        self.0.iter().fold(text.into(), |text, (value, stand_in)| replace(text, stand_in, value))
+    }
+}
+
+fn replace<'a>(text: Cow<'a, str>, old: &str, new: &str) -> Cow<'a, str> {
+    if text.contains(old) { text.replace(old, new).into() } else { text }
 }
 
 impl std::fmt::Debug for Secrets {

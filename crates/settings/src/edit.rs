@@ -97,6 +97,9 @@ impl Paths {
 
     /// Adds `rule` to `permissions.allow`, `ask` or `deny`, or takes it out.
     pub fn set_rule(&self, scope: Scope, list: &str, rule: &str, present: bool) -> Result<(), Error> {
+        if scope == Scope::Project && list == "allow" {
+            self.store_own_rule(rule, present)?;
+        }
         self.edit(scope, |file| file.set_member(&["permissions"], list, rule, present))
     }
 }

@@ -84,6 +84,10 @@ impl Settings {
                 layer => layers.extend(layer.transpose()?),
             }
         }
+        if trust == Trust::Undecided {
+            let own = layers.last_mut().map(|project| take_own_rules(project, &paths)).transpose()?.flatten();
+            layers.extend(own);
+        }
         layers.push(system);
         for config in &invocation.mcp_config {
             layers.push(flag_layer(config, &paths, &mut warnings)?);
@@ -129,6 +133,12 @@ impl Settings {
         Self::load(self.invocation.clone())
     }
 
+    /// Whether a file that we took servers from is empty now, as it is for a moment while some editors save.
+    pub fn is_being_saved(&self) -> bool {
+        let mut files = self.definitions.iter().filter_map(|definition| definition.file.as_ref());
+        files.any(|path| path.metadata().is_ok_and(|metadata| metadata.len() == 0))
+    }
+
     /// For front ends that cannot ask whether to trust the folder.
     pub fn held_notice(&self) -> Option<String> {
         let files: Vec<_> = self.held.iter().map(|held| self.paths.short(&held.path)).collect();
@@ -164,6 +174,16 @@ fn decide_trust(invocation: &Invocation, paths: &Paths, outside: &Value) -> Resu
         (Trust::Undecided, Some(false)) => Trust::Trusted,
         (stored, _) => stored,
     })
+}
+
+/// Moves the rules that the user added through us out of a project's layer, so that they are not held.
+fn take_own_rules(project: &mut Layer, paths: &Paths) -> Result<Option<Layer>, Error> {
+    let allow = project.content.get_mut("permissions").and_then(|rules| rules.get_mut("allow")?.as_array_mut());
+    let Some(allow) = allow.filter(|_| project.source == Source::Project) else { return Ok(None) };
+    let added = paths.own_rules()?;
+    let own: Vec<_> = allow.extract_if(.., |rule| added.contains(rule)).collect();
+    let content = Object::from_iter([("permissions".into(), serde_json::json!({"allow": own}))]);
+    Ok(Some(Layer { source: Source::User, file: project.file.clone(), content }))
 }
 
 fn flag_layer(config: &str, paths: &Paths, warnings: &mut Vec<String>) -> Result<Layer, Error> {
@@ -324,6 +344,7 @@ fn held(
 fn describe(key: &str, value: &Value, lines: &mut Vec<String>) {
     match value {
         Value::Null => {}
+        Value::Array(items) if items.is_empty() && key.starts_with("permissions") => {}
         Value::Object(fields) => {
             fields.iter().for_each(|(name, field)| describe(&format!("{key}.{name}"), field, lines))
         }

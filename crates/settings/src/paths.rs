@@ -77,6 +77,10 @@ impl Paths {
         self.project.join(".mcp.json")
     }
 
+    pub(crate) fn own_rules_file(&self) -> PathBuf {
+        self.qwen.join(OWN_FOLDER).join("project-rules.json")
+    }
+
     /// One lock for all edits, so that no lock file lands in a project.
     pub(crate) fn lock(&self) -> PathBuf {
         self.qwen.join(OWN_FOLDER).join("settings.lock")

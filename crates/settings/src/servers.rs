@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use qwen_mcp_host::{Blocked, BlockedKind, Launch, ServerConfig, ServerEntry};
+use qwen_mcp_host::{Blocked, BlockedKind, HostOptions, Launch, ServerConfig, ServerEntry, TokenStorage};
 use qwen_platform::file::expand_home;
 use qwen_platform::text::{Secrets, looks_secret};
 use serde_json::{Value, json};
@@ -152,6 +153,26 @@ impl Settings {
             launch: self.check(definition).and_then(|()| self.launch(definition, &model_keys)),
         };
         self.definitions.iter().map(config).collect()
+    }
+
+    /// Options for a host whose front end can serve nothing; the caller adds what it can.
+    pub fn host_options(&self) -> HostOptions {
+        let data = self.invocation.env.first(&["XDG_DATA_HOME", "LOCALAPPDATA"]).map(PathBuf::from);
+        let tokens = TokenStorage {
+            dir: self.paths.qwen.clone(),
+            key_dir: data.unwrap_or_else(|| self.paths.home.join(".local/share")).join("qwen-rs"),
+            force_encrypted: self.env.get("QWEN_CODE_FORCE_ENCRYPTED_FILE_STORAGE") == Some("true"),
+        };
+        HostOptions {
+            http: self.http.clone(),
+            env: self.shell_env(),
+            roots: vec![self.paths.project.clone()],
+            state_dir: Some(self.paths.state.clone()),
+            tokens: Some(tokens),
+            debug: self.invocation.debug,
+            tool_idle_timeout: self.values.mcp.tool_idle_timeout_ms.filter(|&ms| ms > 0).map(Duration::from_millis),
+            ..HostOptions::default()
+        }
     }
 
     /// Why the allow and exclude lists keep a server from starting.

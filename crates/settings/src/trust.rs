@@ -45,8 +45,13 @@ impl Trust {
 }
 
 impl Paths {
-    /// Records whether the project is trusted. It reads none of the project's files, so they may be broken.
-    pub fn store_trust(&self, trusted: bool) -> Result<(), Error> {
+    /// Reads none of the project's files, so it works when they are broken. Returns a report.
+    pub fn distrust_folder(&self) -> Result<String, Error> {
+        self.store_trust(false)?;
+        Ok(format!("Distrusted {}: its settings are ignored and its servers never start.", self.project.display()))
+    }
+
+    pub(crate) fn store_trust(&self, trusted: bool) -> Result<(), Error> {
         let level = if trusted { "TRUST_FOLDER" } else { "DO_NOT_TRUST" };
         document::edit(self, &self.trusted_folders, Visibility::Owner, |file| {
             file.set(&[], &self.project.to_string_lossy(), level.into())
@@ -57,6 +62,23 @@ impl Paths {
         let status = if approval == Approval::Approved { "approved" } else { "rejected" };
         document::edit(self, &self.approvals, Visibility::Owner, |file| {
             file.set(&[&self.project.to_string_lossy()], name, json!({"hash": hash(entry), "status": status}))
+        })
+    }
+}
+
+/// The allow rules that the user added to this project through us. They apply before the folder is trusted.
+///
+/// The file holds `{"format": 1, "projects": {folder: [rule]}}`.
+impl Paths {
+    pub(crate) fn own_rules(&self) -> Result<Vec<Value>, Error> {
+        let mut stored = Value::from(document::read(&self.own_rules_file(), &mut Vec::new())?);
+        Ok(serde_json::from_value(stored["projects"][&*self.project.to_string_lossy()].take()).unwrap_or_default())
+    }
+
+    pub(crate) fn store_own_rule(&self, rule: &str, present: bool) -> Result<(), Error> {
+        document::edit(self, &self.own_rules_file(), Visibility::Owner, |file| {
+            file.set(&[], "format", 1.into())?;
+            file.set_member(&["projects"], &self.project.to_string_lossy(), rule, present)
         })
     }
 }

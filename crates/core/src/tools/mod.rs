@@ -1,0 +1,75 @@
+//! Every tool, and the one path that all calls take.
+
+mod call;
+#[cfg(feature = "code-mode")]
+mod code;
+mod deferred;
+mod own;
+mod results;
+#[cfg(feature = "code-mode")]
+mod script;
+mod toolbox;
+mod validate;
+
+use qwen_llm::ToolCall;
+use qwen_platform::text::summary;
+use serde_json::{Value, json};
+
+pub use self::call::{Caller, run_for_user};
+pub use self::own::{STRUCTURED_OUTPUT, own_specs, structured_value};
+pub use self::results::parts_of;
+pub use self::toolbox::{McpTool, Toolbox, context_cost};
+pub use self::validate::check_output_schema;
+use crate::{ToolKind, ToolUse};
+
+const TOOL_CALL: &str = "tool_call";
+
+/// The tool that a call is meant for and its arguments, seen through `tool_call`.
+pub fn real_call(call: &ToolCall) -> (&str, Value) {
+    let Some(name) = call.arguments["name"].as_str().filter(|_| call.name == TOOL_CALL) else {
+        return (&call.name, call.arguments.clone());
+    };
+    let arguments = match &call.arguments["arguments"] {
+        Value::String(text) if text.trim().is_empty() => json!({}),
+        Value::String(text) => serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into()),
+        // Some models put the arguments beside the name.
+        Value::Null => call
+            .arguments
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| !["name", "arguments"].contains(&key.as_str()))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect(),
+        arguments => arguments.clone(),
+    };
+    (name.trim(), arguments)
+}
+
+impl ToolUse {
+    /// How a call is shown, as far as its name and arguments tell.
+    pub(crate) fn new(call: &ToolCall, parent: Option<&str>, toolbox: Option<&Toolbox>) -> Self {
+        let (name, arguments) = real_call(call);
+        let mcp = toolbox.and_then(|toolbox| toolbox.find(name));
+        let names = mcp
+            .map(|mcp| (mcp.server.name(), mcp.tool.name.as_str()))
+            .or_else(|| name.strip_prefix("mcp__")?.split_once("__"));
+        let kind = match (names, name) {
+            (Some((server, tool)), _) => ToolKind::Mcp { server: server.into(), tool: tool.into() },
+            (_, "read_file" | "list_directory" | "read_mcp_resource" | "list_mcp_resources") => ToolKind::Read,
+            (_, "glob" | "grep_search" | "tool_search") => ToolKind::Search,
+            (_, "edit" | "write_file") => ToolKind::Edit,
+            (_, "run_shell_command" | "run_code") => ToolKind::Execute,
+            (_, "web_fetch") => ToolKind::Fetch,
+            _ => ToolKind::Other,
+        };
+        let subjects = ["command", "file_path", "pattern", "query", "url", "uri", "path", "code", "server_name"];
+        let title = match subjects.iter().find_map(|key| arguments[key].as_str()) {
+            Some(subject) if names.is_none() => summary(subject, 200),
+            _ if names.is_none() || arguments == json!({}) => String::new(),
+            _ => summary(&arguments.to_string(), 200),
+        };
+        let name = mcp.map_or(name, |mcp| mcp.alias).to_owned();
+        Self { id: call.id.clone(), parent: parent.map(Into::into), name, arguments, kind, title, path: None }
+    }
+}

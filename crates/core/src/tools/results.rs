@@ -1,0 +1,137 @@
+//! Results as the model gets them: converted, free of repeats, and bounded.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use qwen_llm::Part;
+use qwen_mcp_host::{Body, Content, ToolResult};
+use qwen_platform::file;
+use qwen_platform::text::{count, decode, ends};
+use serde_json::Value;
+
+const PREVIEW_BYTES: usize = 2000;
+const KEEP_SAVED: Duration = Duration::from_hours(7 * 24);
+
+pub fn parts_of(content: Vec<Content>) -> Vec<Part> {
+    let parts = |block| match block {
+        Content::Text(text) | Content::Resource { body: Body::Text(text), .. } => Part::Text(text),
+        Content::Image { mime, base64 } | Content::Audio { mime, base64 } => Part::Media { mime, base64 },
+        Content::Resource { mime, body: Body::Blob(base64), .. } => {
+            let mime = mime.unwrap_or_else(|| "application/octet-stream".into());
+            let is_text = mime.starts_with("text/") || mime.ends_with("json") || mime.ends_with("xml");
+            match is_text.then(|| BASE64_STANDARD.decode(&base64).ok()).flatten() {
+                Some(bytes) => Part::text(decode(&bytes)),
+                None => Part::Media { mime, base64 },
+            }
+        }
+        Content::Link(link) => {
+            Part::text(format!("Resource link: {} <{}> {}", link.name, link.uri, link.description).trim_end())
+        }
+        Content::Unknown(block) => Part::Text(block.to_string()),
+    };
+    content.into_iter().map(parts).collect()
+}
+
+/// Both `structuredContent` and `content`, with what they share said once.
+pub fn parts_of_result(result: ToolResult) -> Vec<Part> {
+    let mut parts = parts_of(result.content);
+    let Some(mut structured) = result.structured else { return parts };
+    let spells = |part: &Part, value: &Value| {
+        part.as_text()
+            .is_some_and(|text| value == text || serde_json::from_str::<Value>(text).is_ok_and(|spelt| spelt == *value))
+    };
+    // The Python SDK wraps a plain value as {"result": value}.
+    let wrapped = structured
+        .as_object()
+        .filter(|fields| fields.len() == 1)
+        .and_then(|fields| fields.get("result").or(fields.get("content")));
+    if wrapped.is_some_and(|value| parts.iter().any(|part| spells(part, value))) {
+        return parts;
+    }
+    parts.retain(|part| !spells(part, &structured));
+    blank_repeats(&mut structured, &parts);
+    parts.insert(0, Part::Text(structured.to_string()));
+    parts
+}
+
+fn blank_repeats(value: &mut Value, parts: &[Part]) {
+    const WORTH_SAVING: usize = 64;
+    match value {
+        Value::String(text) if text.len() >= WORTH_SAVING => {
+            let repeats = |part: &Part| match part {
+                Part::Text(other) => text == other,
+                Part::Media { base64, .. } => !base64.is_empty() && text.rsplit(',').next() == Some(base64),
+            };
+            if parts.iter().any(repeats) {
+                *text = "(given below)".into();
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| blank_repeats(item, parts)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| blank_repeats(field, parts)),
+        _ => {}
+    }
+}
+
+pub fn text_size(parts: &[Part]) -> usize {
+    parts.iter().filter_map(Part::as_text).map(str::len).sum()
+}
+
+/// All the text as one, and the attachments.
+pub fn split_text(parts: Vec<Part>) -> (String, Vec<Part>) {
+    let (mut whole, mut media) = (String::new(), Vec::new());
+    for part in parts {
+        match part {
+            Part::Text(text) if whole.is_empty() => whole = text,
+            Part::Text(text) => whole.extend(["\n", &text]),
+            other => media.push(other),
+        }
+    }
+    (whole, media)
+}
+
+/// `parts` if their text is within `limit` bytes; else a preview, with the whole of it saved in `folder`.
+pub async fn bounded(parts: Vec<Part>, limit: usize, folder: PathBuf) -> Vec<Part> {
+    if text_size(&parts) <= limit {
+        return parts;
+    }
+    let saving = tokio::task::spawn_blocking(move || {
+        let (text, mut parts) = split_text(parts);
+        let size = format!("{} in {}", count(text.len(), "byte"), count(text.lines().count(), "line"));
+        let place = match save(&text, &folder) {
+            Ok(path) => format!(
+                "It is saved whole in {}; search it with grep_search, or page through it with read_file",
+                path.display()
+            ),
+            Err(error) => format!("It could not be saved ({error}), so ask for less"),
+        };
+        parts.insert(
+            0,
+            Part::Text(format!(
+                "This result is too long to show: {size}. {place}. Its start and end:\n{}",
+                ends(&text, PREVIEW_BYTES)
+            )),
+        );
+        parts
+    });
+    saving.await.unwrap_or_default()
+}
+
+fn save(text: &str, folder: &Path) -> io::Result<PathBuf> {
+    let path = folder.join(format!("result-{}.txt", &uuid::Uuid::new_v4().simple().to_string()[..12]));
+    io::Write::write_all(&mut file::append_private(&path)?, text.as_bytes())?;
+    // The folders of other projects stand beside this one, and those may never be opened again.
+    let projects = folder.ancestors().nth(2).map(fs::read_dir).into_iter().flatten().flatten().flatten();
+    let folders = projects.filter_map(|project| fs::read_dir(project.path().join(folder.file_name()?)).ok());
+    for old in folders.flatten().flatten() {
+        if old
+            .metadata()
+            .and_then(|metadata| metadata.modified())
+            .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > KEEP_SAVED))
+        {
+            fs::remove_file(old.path()).ok();
+        }
+    }
+    Ok(path)
+}
