@@ -9,7 +9,7 @@ use qwen_platform::{file, text};
 use qwen_settings::{Invocation, Mode, Settings};
 
 use crate::args::{AgentArgs, InputFormat, OutputFormat};
-use crate::{headless, output};
+use crate::{acp, headless, output};
 
 pub async fn run(args: AgentArgs, invocation: Invocation) -> anyhow::Result<ExitCode> {
     args.refuse_what_we_lack()?;
@@ -25,6 +25,10 @@ pub async fn run(args: AgentArgs, invocation: Invocation) -> anyhow::Result<Exit
 
     let mut options = options(&args, &invocation)?;
     (options.interactive, options.long_lived) = (interactive, interactive || driven || args.acp);
+    // An editor's sessions each have their own folder, and hear of bad settings through the protocol.
+    if args.acp && args.local.is_none() {
+        return acp::run(invocation, options).await;
+    }
     let settings = Settings::load(invocation)?;
     if args.resume == Some(None) && !interactive {
         let saved = qwen_core::Saved::list(&settings.paths)
@@ -40,6 +44,9 @@ pub async fn run(args: AgentArgs, invocation: Invocation) -> anyhow::Result<Exit
     if let Some(model) = &args.local {
         let (server, config) = start_local(model.as_deref(), &settings).await?;
         (_local_server, options.model) = (Some(server), Some(config));
+    }
+    if args.acp {
+        return acp::run(settings.invocation, options).await;
     }
     headless::run(&args, prompt, settings, options).await
 }

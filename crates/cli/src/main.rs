@@ -1,5 +1,6 @@
 //! The `qwen` binary: reads the command line once, then hands over to one front end.
 
+mod acp;
 mod args;
 mod generate;
 mod headless;

@@ -31,7 +31,7 @@ pub enum StartError {
 pub struct Session {
     shared: Arc<Shared>,
     replay: Mutex<Vec<qwen_llm::Message>>,
-    _tasks: JoinSet<()>,
+    tasks: Mutex<JoinSet<()>>,
 }
 
 impl Session {
@@ -88,7 +88,7 @@ impl Session {
         if shared.options.long_lived {
             tasks.spawn(follow_settings(shared.clone()));
         }
-        Ok((Self { shared, replay, _tasks: tasks }, receiver))
+        Ok((Self { shared, replay, tasks: tasks.into() }, receiver))
     }
 
     /// The conversation that a long-lived session resumed, as the events that made it. It is given once.
@@ -127,7 +127,8 @@ impl Session {
 
     /// Lets cancellations go out, and stops the servers without waiting for them. Call it before the process exits.
     pub async fn close(&self) {
-        self.interrupt();
+        let mut tasks = std::mem::take(&mut *lock(&self.tasks));
+        tasks.shutdown().await;
         self.shared.host.shutdown().await;
     }
 
