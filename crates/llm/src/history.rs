@@ -9,6 +9,8 @@ use serde::{Serialize, Serializer};
 use crate::media::{Fitted, Kind};
 use crate::{Assistant, Message, Part, ToolCall};
 
+const INTERRUPTED: &str = "This call was interrupted. Whether it had any effect is unknown.";
+
 pub enum Turn<'a> {
     User(Content<'a>),
     /// With a result for each call, in the same order.
@@ -93,7 +95,7 @@ pub fn arrange<'a>(messages: &'a [Message], attachments: &'a [(u64, Fitted)]) ->
             Message::Assistant(said) => {
                 let stand_in = |(place, call): (usize, &'a ToolCall)| {
                     unanswered.insert(call.id.as_str(), (turns.len(), place));
-                    let text = "This call was interrupted. Whether it had any effect is unknown.".into();
+                    let text = INTERRUPTED.into();
                     Outcome { call, content: Content { text, media: Vec::new() }, is_error: true }
                 };
                 let outcomes = said.calls.iter().enumerate().map(stand_in).collect();
@@ -117,4 +119,38 @@ pub fn arrange<'a>(messages: &'a [Message], attachments: &'a [(u64, Fitted)]) ->
         true
     });
     turns
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_call_gets_one_result_right_behind_it() {
+        let call =
+            |id: &str| ToolCall { id: id.into(), name: "t".into(), arguments: serde_json::json!({}), problem: None };
+        let result = |id: &str, text| Message::Tool {
+            call_id: id.into(),
+            name: "t".into(),
+            parts: vec![Part::text(text)],
+            is_error: false,
+        };
+        let messages = [
+            result("gone", "orphan"),
+            Message::user("one"),
+            Message::Assistant(Assistant { calls: vec![call("a"), call("b"), call("c")], ..Assistant::default() }),
+            result("c", "early"),
+            Message::user("two"),
+            result("a", "late"),
+            result("a", "again"),
+            Message::assistant(""),
+            Message::user("three"),
+        ];
+        let turns = arrange(&messages, &[]);
+        let texts = turns.iter().map(|turn| match turn {
+            Turn::User(content) => vec![&*content.text],
+            Turn::Assistant(_, outcomes) => outcomes.iter().map(|outcome| &*outcome.content.text).collect(),
+        });
+        assert_eq!(texts.collect::<Vec<_>>(), [&["one"][..], &["late", INTERRUPTED, "early"], &["two\n\nthree"]]);
+    }
 }

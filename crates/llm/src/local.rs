@@ -22,7 +22,6 @@ use crate::{Api, GenerationConfig, Modalities, ModelConfig, lock};
 pub const DEFAULT_MODEL: &str = "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M";
 /// The model's own window can need tens of gigabytes.
 const DEFAULT_WINDOW: &str = "16384";
-const PROGRESS_STEP_MB: u64 = 50;
 const LOG_LINES: usize = 12;
 
 #[derive(Debug, thiserror::Error)]
@@ -100,7 +99,7 @@ pub async fn start(
     let facts = loop {
         let state = match downloaded(model, env) {
             Some(megabytes) => {
-                format!("Downloading {}: {} MB", printable(&name), megabytes / PROGRESS_STEP_MB * PROGRESS_STEP_MB)
+                format!("Downloading {}: {} MB", printable(&name), megabytes)
             }
             None => format!("Loading {}", printable(&name)),
         };

@@ -1,1 +1,2 @@
 //! Tests against real third-party programs, which `interop/run` installs.
+mod llama;

@@ -1,5 +1,6 @@
 //! The three model APIs: what goes out, and how errors are met.
 
+use qwen_testkit::mcp::Mock;
 use qwen_testkit::model::{Gate, Model, Reply, call, error, events, hang, reasoning, status, text};
 use qwen_testkit::{Output, Sandbox, sandbox};
 use serde_json::{Value, json};
@@ -211,6 +212,27 @@ fn a_tool_that_the_server_refuses_is_named_and_set_aside() {
         ask("openai", &model).ok().warns("without the tool glob");
         assert_eq!(model.last().tool_names().len() + 1, model.request(0).tool_names().len());
     }
+}
+
+#[test]
+fn schemas_are_plain_on_the_wire_while_the_original_types_and_checks_the_arguments() {
+    let schema = json!({
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "type": "object",
+        "$defs": {"ids": {"type": "array", "items": {"type": "integer"}}},
+        "properties": {
+            "ids": {"anyOf": [{"$ref": "#/$defs/ids"}, {"type": "null"}]},
+            "code": {"type": "string", "maxLength": 5000, "pattern": "^[a-z]+$"},
+        },
+    });
+    let leak = "<function=mcp__s__find><parameter=ids>[1, 2]</parameter></function>";
+    let model = Model::script([text(leak), call("mcp__s__find", json!({"code": "1"})), text("done")]);
+    let sandbox = set_up("openai", &model, json!({}));
+    let server = Mock::new().define(json!({"name": "find", "inputSchema": schema})).http(&sandbox);
+    sandbox.run(&["-y", "--mcp-config", &json!({"s": server.entry()}).to_string(), "-p", "go"]).ok();
+    let plain = json!({"ids": {"type": "array", "items": {"type": "integer"}}, "code": {"type": "string"}});
+    assert_eq!(*model.last().tool_schema("mcp__s__find"), json!({"type": "object", "properties": plain}));
+    assert_eq!(server.calls(), [json!({"name": "find", "arguments": {"ids": [1, 2]}})]);
 }
 
 #[test]

@@ -68,11 +68,11 @@ fn calls_that_leak_into_text_or_reasoning_run_and_are_stored_as_calls() {
 
 #[test]
 fn a_leaked_call_needs_approval_like_any_other() {
-    let leak = "<function=write_file><parameter=file_path>c.txt</parameter><parameter=content>x</parameter></function>";
-    let model = Model::script([text(leak), text("done")]);
+    let model = Model::script([text(XML_CALL.replace("a.txt", "~/outside.txt")), text("done")]);
     let sandbox = set_up("openai", &model, json!({}));
-    sandbox.run(&["-p", "go"]).ok();
-    assert!(!sandbox.path("c.txt").exists());
+    sandbox.write("~/outside.txt", "gamma");
+    sandbox.run(&["-p", "go"]).ok().warns("--allowed-tools");
+    assert!(!model.last().last_result().contains("gamma"));
 }
 
 #[test]
