@@ -2,7 +2,7 @@
 
 use qwen_testkit::mcp::Mock;
 use qwen_testkit::model::{Gate, Model, Reply, call, error, events, hang, reasoning, status, text};
-use qwen_testkit::{Output, Sandbox, sandbox};
+use qwen_testkit::{Output, Sandbox, http, sandbox};
 use serde_json::{Value, json};
 
 pub const APIS: [&str; 3] = ["openai", "openai-responses", "anthropic"];
@@ -243,6 +243,32 @@ fn a_server_that_cuts_the_prompt_is_pointed_out() {
     sandbox.run(&["-p", &prompt]).ok().hides("OLLAMA_CONTEXT_LENGTH");
     let systems = model.last().messages().iter().map(|message| message["role"] == "system").collect::<Vec<_>>();
     assert_eq!(systems, [true, false]);
+}
+
+#[test]
+fn a_server_that_runs_its_own_model_is_asked_for_the_window() {
+    for (server, fingerprint, path, facts) in [
+        ("llama.cpp", "", "/props", json!({"default_generation_settings": {"n_ctx": 20_000}})),
+        ("uvicorn", "", "/v1/models", json!({"data": [{"id": "test-model", "max_model_len": 20_000}]})),
+        ("", "fp_ollama", "/api/ps", json!({"models": [{"name": "test-model:latest", "context_length": 20_000}]})),
+    ] {
+        // It keeps calling tools, in a window that is nearly full, until it is asked for a summary.
+        let origin = http::serve(move |request, response| {
+            if request.path() == path {
+                return response.json(200, &facts);
+            }
+            let ends = request.json().get("tools").is_none() || request.json().to_string().contains("THE-SUMMARY");
+            let function = json!({"name": "run_shell_command", "arguments": {"command": "sleep 0.05"}});
+            let delta =
+                if ends { json!({"content": "THE-SUMMARY"}) } else { json!({"tool_calls": [{"function": function}]}) };
+            let choices = [json!({"delta": delta, "finish_reason": "stop"})];
+            let event =
+                json!({"choices": choices, "usage": {"prompt_tokens": 19_000}, "system_fingerprint": fingerprint});
+            response.send(200, &[("server", server)], format!("data: {event}\n\n"));
+        });
+        let args = ["-y", "--max-session-turns", "500", "-p", &"many words ".repeat(2000)];
+        sandbox!().use_model(&format!("{origin}/v1")).run(&args).ok().warns("compacted");
+    }
 }
 
 #[test]
