@@ -242,7 +242,12 @@ impl Cli {
         if let Some(Command::Mcp(mcp::Command::Edit(mcp::edit::Command::Add(add)))) = &mut cli.command
             && let Some(reordered) = add.settle_trailing_words(words)
         {
-            return Self::try_parse_from(reordered);
+            let again = Self::try_parse_from(reordered)?;
+            // Other words than options leave the line as it was, to be refused.
+            if matches!(&again.command, Some(Command::Mcp(mcp::Command::Edit(mcp::edit::Command::Add(add)))) if add.words.len() == 1)
+            {
+                return Ok(again);
+            }
         }
         Ok(cli)
     }

@@ -16,6 +16,10 @@ pub fn redact(entry: &Value) -> (Value, Vec<String>) {
 fn visit(key: &str, value: &mut Value, secrets: &mut Vec<String>) {
     match value {
         Value::String(text) => *text = redact_text(key, text, secrets),
+        // A header of any name may be how a server takes its key.
+        Value::Object(fields) if key == "headers" => {
+            fields.values_mut().for_each(|field| visit("authorization", field, secrets))
+        }
         Value::Object(fields) => fields.iter_mut().for_each(|(key, field)| visit(key, field, secrets)),
         Value::Array(items) => {
             let mut option = String::new();

@@ -77,7 +77,7 @@ pub struct Add {
     name: String,
     /// The server's URL, or its command. All that follows a command is passed to it unchanged
     #[arg(value_name = "COMMAND|URL", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
-    words: Vec<String>,
+    pub words: Vec<String>,
     #[arg(short, long, default_value = "user", value_name = "user|project")]
     scope: Scope,
     /// By default http for a URL, else stdio
