@@ -185,11 +185,16 @@ impl Connection {
                         open.remove(&id.to_string()).inspect(|handle| handle.abort());
                         continue;
                     }
+                    Incoming::Abandoned => {
+                        open.values().for_each(AbortHandle::abort);
+                        continue;
+                    }
                 },
-                Some((id, answer)) = answers.next() => {
-                    let Ok(answer) = answer else { continue };
-                    (id, answer)
-                }
+                Some((id, answer)) = answers.next() => match answer {
+                    Ok(answer) => (id, answer),
+                    Err(_) if open.contains_key(&id.to_string()) => (id, Err(RpcError::new(INTERNAL_ERROR, "cancelled"))),
+                    Err(_) => continue,
+                },
                 else => return,
             };
             open.remove(&id.to_string());
@@ -218,7 +223,7 @@ impl Drop for Canceller<'_> {
     fn drop(&mut self) {
         let connection = self.connection;
         // In the newer era, closing a request's HTTP stream is what cancels it.
-        if !connection.inbox.forget(self.id) || !self.announces || connection.mirrors_headers() {
+        if !connection.inbox.abandon(self.id) || !self.announces || connection.mirrors_headers() {
             return;
         }
         let notice =

@@ -41,8 +41,16 @@ struct Pending {
 }
 
 pub enum Incoming {
-    Request { id: Value, method: String, params: Value },
-    Cancelled { id: Value },
+    Request {
+        id: Value,
+        method: String,
+        params: Value,
+    },
+    Cancelled {
+        id: Value,
+    },
+    /// We gave up our last request, so the server's own have lost their purpose.
+    Abandoned,
 }
 
 /// Takes replies with no `jsonrpc`, which some servers leave out.
@@ -95,6 +103,16 @@ impl Inbox {
     /// Returns whether the reply was still awaited.
     pub fn forget(&self, id: u64) -> bool {
         lock(&self.pending).remove(&id).is_some()
+    }
+
+    /// As [`Self::forget`]. The older era does not say which call a server's question belongs to, so questions are
+    /// withdrawn only with the last call.
+    pub fn abandon(&self, id: u64) -> bool {
+        let was_awaited = self.forget(id);
+        if was_awaited && lock(&self.pending).is_empty() {
+            self.incoming.try_send(Incoming::Abandoned).ok();
+        }
+        was_awaited
     }
 
     fn resolve(&self, id: u64, reply: Reply) -> bool {

@@ -108,7 +108,10 @@ impl Kind {
                 }
             };
             items.truncate(MAX_ITEMS);
-            context.warn(&format!("{method} was stopped after {} items, because {trouble}", items.len()));
+            context.warn(&format!(
+                "{method} was stopped after {}, because {trouble}",
+                qwen_platform::text::count(items.len(), "item")
+            ));
             return Ok(items);
         }
     }

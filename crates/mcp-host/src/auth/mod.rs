@@ -72,7 +72,7 @@ impl Auth {
         }
     }
 
-    fn current(&self) -> Arc<Credentials> {
+    pub fn current(&self) -> Arc<Credentials> {
         lock(&self.current).clone()
     }
 

@@ -47,9 +47,10 @@ impl Remote {
     ) -> Result<Response, Fault> {
         let options = self.context.options();
         let client = options.http.client(url).await.map_err(|error| Fault::unsent(error.to_string()))?;
-        let mut may_renew = true;
+        // Ending a session is not worth a wait for new credentials.
+        let mut may_renew = method != Method::DELETE;
         loop {
-            let credentials = Box::pin(self.auth.credentials()).await;
+            let credentials = if may_renew { Box::pin(self.auth.credentials()).await } else { self.auth.current() };
             let mut url = url.clone();
             if let (Transport::Sse, Some(name), Some(token)) =
                 (transport, &self.context.launch.entry.oauth.token_param_name, credentials.access_token())
