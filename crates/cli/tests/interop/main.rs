@@ -1,2 +1,6 @@
 //! Tests against real third-party programs, which `interop/run` installs.
+mod conformance;
 mod llama;
+mod mcp_servers;
+mod oauth;
+mod programs;

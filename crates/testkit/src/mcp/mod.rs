@@ -36,7 +36,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 
-pub use self::oauth::{Issuer, follow_redirects};
+pub use self::oauth::{Issuer, follow_redirects, lock_default_callback_port};
 use self::script::Script;
 use crate::Sandbox;
 use crate::http::{Request, Response, serve};

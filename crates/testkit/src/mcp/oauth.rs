@@ -108,8 +108,7 @@ impl State {
         };
         let fresh = |kind: &str| is_valid.then(|| format!("secret-{kind}-{}", self.grants.len()));
         (self.access_token, self.refresh_token) = (fresh("access"), fresh("refresh"));
-        let token =
-            json!({ "access_token": self.access_token, "refresh_token": self.refresh_token, "expires_in": 3600 });
+        let token = json!({ "token_type": "Bearer", "access_token": self.access_token, "refresh_token": self.refresh_token, "expires_in": 3600 });
         if is_valid { (200, overlay(token, &self.token)) } else { (400, json!({ "error": "invalid_grant" })) }
     }
 
@@ -127,7 +126,8 @@ impl State {
             None => return false,
         };
         // Careless servers repeat what they were sent.
-        response.send(status, &[("www-authenticate", &challenge)], format!("refused {}", bearer.unwrap_or_default()));
+        let body = bearer.map(|bearer| format!("refused {bearer}")).unwrap_or_default();
+        response.send(status, &[("www-authenticate", &challenge)], body);
         true
     }
 }
@@ -170,4 +170,11 @@ pub fn follow_redirects(url: &str, hops: usize) -> String {
             page
         }
     }
+}
+
+/// Makes the tests that need port 7777 take turns, in whichever process they run.
+pub fn lock_default_callback_port() -> std::fs::File {
+    let file = std::fs::File::create(std::env::temp_dir().join("qwen-rs-tests-port-7777.lock")).unwrap();
+    file.lock().unwrap();
+    file
 }

@@ -205,7 +205,8 @@ impl Script {
             .filter(|(list, _)| spec[list].is_array())
             .map(|(_, name)| (*name, json!({ "listChanged": true })));
         let capabilities = spec.get("capabilities").cloned().unwrap_or_else(|| declared.collect());
-        let mut greeting = json!({ "capabilities": capabilities, "instructions": spec["instructions"] });
+        let mut greeting =
+            json!({ "capabilities": capabilities, "instructions": spec["instructions"].as_str().unwrap_or_default() });
         let list = match message["method"].as_str().unwrap() {
             _ if self.is_modern() && params["_meta"]["io.modelcontextprotocol/protocolVersion"] != MODERN => {
                 return json!({ "error": { "code": -32022, "message": "Unsupported protocol version", "data": { "supported": [MODERN] } } });
