@@ -32,7 +32,12 @@ fn a_model_calls_real_servers_on_every_transport() {
     for transport in ["stdio", "http", "sse"] {
         let (node, python) = (everything(&sandbox, transport), python_server(&sandbox, "sdk_server.py", transport));
         sandbox.settings(json!({"mcpServers": {"node": node.entry, "python": python.entry}}));
-        let ask = |server: &str, prompt: &str| sandbox.run(&["-p", prompt, "--allowed-tools", "mcp__*", "--allowed-mcp-server-names", server]).ok().hides("warning");
+        let ask = |server: &str, prompt: &str| {
+            sandbox
+                .run(&["-p", prompt, "--allowed-tools", "mcp__*", "--allowed-mcp-server-names", server])
+                .ok()
+                .hides("warning")
+        };
         ask("node", r#"mcp__node__get-sum {"a": "17", "b": 25}"#).prints("is 42");
         assert_eq!(ask("python", r#"mcp__python__add {"a": 40, "b": 2}"#).stdout, "42\n");
     }
@@ -45,7 +50,9 @@ fn a_real_servers_prompts_resources_and_instructions_reach_the_model() {
     let server = everything(&sandbox, "stdio");
     sandbox.use_model(&model.url()).settings(json!({"mcpServers": {"e": server.entry}}));
     sandbox.run(&["-p", "/args-prompt \"New York\""]).ok();
-    assert!(model.last().prompt().contains("weather in New York") && model.last().system().contains("Everything Server"));
+    assert!(
+        model.last().prompt().contains("weather in New York") && model.last().system().contains("Everything Server")
+    );
     sandbox.run(&["-p", "summarize @e:demo://resource/dynamic/text/3."]).ok();
     assert!(model.last().prompt().contains("Resource 3"));
 }
@@ -70,12 +77,31 @@ fn an_editor_on_the_acp_sdk_drives_us() {
 
 /// The fields of a message and the types of their values, with the values that scripts branch on.
 fn shape(key: &str, value: &Value) -> Value {
-    const BRANCHED_ON: &[&str] = &["type", "subtype", "role", "is_error", "stop_reason", "status", "name", "tool_name", "num_turns", "model", "permission_mode", "index", "input", "structured_result"];
+    const BRANCHED_ON: &[&str] = &[
+        "type",
+        "subtype",
+        "role",
+        "is_error",
+        "stop_reason",
+        "status",
+        "name",
+        "tool_name",
+        "num_turns",
+        "model",
+        "permission_mode",
+        "index",
+        "input",
+        "structured_result",
+    ];
     // The migration page lists these.
     const ONLY_THEIRS: &[&str] = &["thoughts", "last"];
     match value {
         _ if BRANCHED_ON.contains(&key) => value.clone(),
-        Value::Object(fields) => fields.iter().filter(|(key, _)| !ONLY_THEIRS.contains(&key.as_str())).map(|(key, field)| (key.clone(), shape(key, field))).collect(),
+        Value::Object(fields) => fields
+            .iter()
+            .filter(|(key, _)| !ONLY_THEIRS.contains(&key.as_str()))
+            .map(|(key, field)| (key.clone(), shape(key, field)))
+            .collect(),
         Value::Array(_) if ["tools", "slash_commands", "agents"].contains(&key) => "names".into(),
         Value::Array(items) => items.iter().map(|item| shape("", item)).collect(),
         Value::String(_) => "text".into(),
@@ -89,7 +115,8 @@ fn shapes(output: &Output) -> (Option<i32>, Vec<Value>) {
     let messages = lines.flat_map(|line| line.as_array().cloned().unwrap_or_else(|| vec![line]));
     // The migration page lists these too.
     let is_only_theirs = |message: &Value| {
-        message["event"]["type"] == "goal_state" || message["message"]["content"][0]["text"].as_str().is_some_and(|text| text.starts_with("[API Error"))
+        message["event"]["type"] == "goal_state"
+            || message["message"]["content"][0]["text"].as_str().is_some_and(|text| text.starts_with("[API Error"))
     };
     let shape = |mut message: Value| {
         if message["is_error"] == true {
@@ -129,14 +156,19 @@ fn the_same_conversations_have_the_same_shapes_and_exit_codes_as_in_qwen_code() 
         let theirs = Output::of(sandbox.program(installed("node_modules/.bin/qwen")).args(&args).spawn().unwrap());
         let (ours, theirs) = (shapes(&sandbox.run(&args)), shapes(&theirs));
         assert_eq!((ours.0, ours.1.len()), (theirs.0, theirs.1.len()), "{args:?}");
-        ours.1.iter().zip(&theirs.1).for_each(|(ours, theirs)| assert!(ours == theirs, "{args:?}\nours:   {ours}\ntheirs: {theirs}"));
+        ours.1
+            .iter()
+            .zip(&theirs.1)
+            .for_each(|(ours, theirs)| assert!(ours == theirs, "{args:?}\nours:   {ours}\ntheirs: {theirs}"));
     }
 }
 
 #[test]
 fn qwen_code_honours_our_settings_and_approvals_and_we_honour_its() {
     let sandbox = sandbox();
-    let theirs = |args: &[&str]| Output::of(sandbox.program(installed("node_modules/.bin/qwen")).args(args).spawn().unwrap()).ok();
+    let theirs = |args: &[&str]| {
+        Output::of(sandbox.program(installed("node_modules/.bin/qwen")).args(args).spawn().unwrap()).ok()
+    };
     sandbox.settings(json!({"privacy": {"usageStatisticsEnabled": false}, "general": {"enableAutoUpdate": false}}));
     sandbox.run(&["mcp", "add", "-s", "project", "ours", "-e", "B=1", "-e", "A=2", "mcp-server-memory"]).ok();
     theirs(&["mcp", "add", "-s", "project", "theirs", "--description", "d", "mcp-server-memory"]);

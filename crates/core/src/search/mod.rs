@@ -66,7 +66,15 @@ impl Index {
             let mut readings: Vec<_> = exact.map(|stem| (stem, 1.0)).into_iter().collect();
             let near = related(word).filter_map(|other| self.stems.find(other));
             readings.extend(near.map(|stem| (stem, RELATED_WEIGHT)));
+            // An unknown Chinese word is often a kind of what its last character names, as a pie chart is of 图.
+            let last = word.char_indices().last().filter(|_| !word.is_ascii()).map(|(place, _)| &word[place..]);
             if readings.is_empty() {
+                readings.extend(
+                    last.into_iter()
+                        .flat_map(related)
+                        .filter_map(|other| self.stems.find(other))
+                        .map(|stem| (stem, RELATED_WEIGHT)),
+                );
                 readings.extend(self.stems.resembling(word).map(|stem| (stem, RELATED_WEIGHT)));
             }
             // A word counts once for a document, by its best reading.
