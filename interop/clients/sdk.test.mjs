@@ -77,8 +77,6 @@ assert.equal((await once({ resume: first.session_id })).session_id, first.sessio
 assert.equal((await once({ resume: first.session_id, forkSession: true })).result, "hello to you");
 
 for (const lacking of [{ sandbox: true }, { worktree: true }, { extensions: ["x"] }, { fallbackModel: ["x"] }]) {
-  let stderr = "";
-  await assert.rejects(once({ ...lacking, stderr: (text) => (stderr += text) }));
-  assert.match(stderr, /qwen-rs does not have/);
+  await assert.rejects(once(lacking), /qwen-rs does not have/);
 }
 console.log("all held");

@@ -19,7 +19,7 @@ use qwen_platform::Env;
 use qwen_settings::{Invocation, Settings};
 use serde_json::json;
 
-use crate::args::{Cli, Command, OutputFormat};
+use crate::args::{Cli, Command, InputFormat, OutputFormat};
 
 fn main() -> ExitCode {
     let cli = match Cli::from_words(std::env::args_os().collect()) {
@@ -58,7 +58,16 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Some(Command::Mcp(command)) => mcp::run(command, invocation),
         Some(Command::Trust { revoke }) => trust::run(revoke, invocation),
         Some(Command::Generate { what }) => generate::run(what),
-        None => block_on(launch::run(cli.agent, invocation)),
+        None => block_on(async {
+            let driven = cli.agent.input_format == InputFormat::StreamJson;
+            let outcome = launch::run(cli.agent, invocation).await;
+            if let Some(error) =
+                outcome.as_ref().err().filter(|error| driven && !error.is::<Stop>() && !error.is::<io::Error>())
+            {
+                headless::refuse(format!("{error:#}")).await?;
+            }
+            outcome
+        }),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::{BoxStream, SelectAll};
@@ -109,12 +110,7 @@ impl Control {
             Some("control_cancel_request") => Ok(None),
             _ => Err("a line needs a `type` of user, control_request or control_response".into()),
         });
-        let response = match outcome {
-            Ok(None) => return Ok(()),
-            Ok(Some(response)) => json!({"subtype": "success", "request_id": id, "response": response}),
-            Err(error) => json!({"subtype": "error", "request_id": id, "error": error}),
-        };
-        write_line(stdout, &json!({"type": "control_response", "response": response}))
+        outcome.transpose().map_or(Ok(()), |outcome| respond(stdout, id, outcome))
     }
 
     fn answer(&mut self, request: &Value, session: &Session) -> Result<Value, String> {
@@ -246,6 +242,23 @@ impl Control {
         }
         Ok(())
     }
+}
+
+/// Tells the driver why no session can start, in answer to its first request, since the SDK hides our stderr.
+pub async fn refuse(reason: String) -> io::Result<()> {
+    let Ok(Some(Ok(line))) = tokio::time::timeout(Duration::from_secs(3), crate::lines::of_stdin().recv()).await else {
+        return Ok(());
+    };
+    let id = serde_json::from_str::<Value>(&line).map_or(Value::Null, |request| request["request_id"].clone());
+    respond(&mut Stdout::new(io::stdout().lock()), id, Err(reason))
+}
+
+fn respond(stdout: &mut Stdout, id: Value, outcome: Result<Value, String>) -> io::Result<()> {
+    let response = match outcome {
+        Ok(response) => json!({"subtype": "success", "request_id": id, "response": response}),
+        Err(error) => json!({"subtype": "error", "request_id": id, "error": error}),
+    };
+    write_line(stdout, &json!({"type": "control_response", "response": response}))
 }
 
 /// A string, or a list of text and image blocks.

@@ -18,6 +18,7 @@ use qwen_settings::Settings;
 use tokio::sync::mpsc::Receiver;
 
 use self::control::Control;
+pub use self::control::refuse;
 use self::messages::Messages;
 use self::text::Text;
 use crate::args::{AgentArgs, InputFormat, OutputFormat};
@@ -92,7 +93,8 @@ async fn serve(
             .as_ref()
             .is_some_and(|control| control.is_idle() && (control.is_closed() || signal.borrow().is_some()))
         {
-            return Ok(signal.borrow().unwrap_or(0).into());
+            // SIGTERM is how the SDK closes an idle session.
+            return Ok(ExitCode::SUCCESS);
         }
         let event = tokio::select! {
             Some(incoming) = async { control.as_mut()?.next().await } => {

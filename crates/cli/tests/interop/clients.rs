@@ -139,6 +139,8 @@ fn the_same_conversations_have_the_same_shapes_and_exit_codes_as_in_qwen_code() 
         "privacy": {"usageStatisticsEnabled": false},
         "general": {"enableAutoUpdate": false},
     }));
+    // Qwen Code counts its `stats` under the name that the model's server gives.
+    sandbox.set("OPENAI_MODEL", "scripted");
     let think = format!("think {}", json!({"file_path": sandbox.write("a.txt", "hello")}));
     let echo = r#"mcp__e__echo {"message": "x"}"#;
     for args in [

@@ -1,6 +1,6 @@
 //! Tests against real third-party programs, which `interop/run` installs.
-mod conformance;
 mod clients;
+mod conformance;
 mod llama;
 mod mcp_servers;
 mod oauth;
