@@ -86,6 +86,11 @@ impl Context {
         });
     }
 
+    /// Releases those who wait for changes to be applied, when the connection is gone.
+    pub fn drop_changes(&self) {
+        self.changes.send_modify(|changes| (changes.stale, changes.applied) = (Vec::new(), changes.announced));
+    }
+
     pub async fn ask(&self, question: Question) -> Answer {
         let Some(delegate) = &self.options().delegate else { return Answer::Decline };
         let _paused = self.paused.enter();

@@ -104,7 +104,10 @@ impl Dialer<'_> {
             Some(greeting) => greeting,
             None => match initialize(&connection).await {
                 Err(refusal @ (Fault::Rpc(_) | Fault::Http(400, _))) => {
-                    probe(context, discover(&connection)).await.map_err(|_| refusal)?
+                    let will_answer = self.remote.is_some() || refusal.code() == Some(UNSUPPORTED_VERSION);
+                    let retry = discover(&connection);
+                    let retried = if will_answer { retry.await } else { probe(context, retry).await };
+                    retried.map_err(|fault| if matches!(fault, Fault::Challenge(_)) { fault } else { refusal })?
                 }
                 greeting => greeting?,
             },

@@ -235,14 +235,14 @@ impl Host {
 
     /// Stops every server without waiting for it to end, which happens even if this process exits next.
     ///
-    /// It gives cancellations a moment to go out, and waits only for a token refresh that is under way.
+    /// It gives cancellations a moment to go out, and up to 10 s to a token refresh that is under way.
     pub async fn shutdown(&self) {
         const MOMENT: Duration = Duration::from_millis(50);
         let shared = &self.0.shared;
         self.0.stop_all();
         self.0.tasks.idle().await;
         tokio::time::timeout(MOMENT, shared.farewells.idle()).await.ok();
-        shared.refreshes.idle().await;
+        tokio::time::timeout(Duration::from_secs(10), shared.refreshes.idle()).await.ok();
     }
 }
 

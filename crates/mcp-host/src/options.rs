@@ -22,8 +22,6 @@ pub struct HostOptions {
     pub tokens: Option<TokenStorage>,
     /// Log every message.
     pub debug: bool,
-    /// For entries that do not set `lazy`.
-    pub lazy: bool,
     /// Start no server until it is used, even to list it. For commands that need only one.
     pub on_demand: bool,
     /// Cancel a tool call that reports no progress for this long.

@@ -218,13 +218,11 @@ impl Supervisor {
                 }
                 next = Box::pin(self.live(start, &mut record)) => start = next,
             }
-            self.context
-                .changes
-                .send_modify(|changes| (changes.stale, changes.applied) = (Vec::new(), changes.announced));
         }
     }
 
     fn obey(&self, order: Order) -> Start {
+        self.context.drop_changes();
         match order {
             Order::Reconnect => {
                 self.context.log.event("reconnecting on request");
@@ -261,7 +259,9 @@ impl Supervisor {
         self.context.processes.idle().await;
         self.has_served.store(false, Ordering::Relaxed);
         let born = Instant::now();
-        let (fault, was_ready) = match self.session(record.is_fragile).await {
+        let end = self.session(record.is_fragile).await;
+        self.context.drop_changes();
+        let (fault, was_ready) = match end {
             End::Idle => {
                 self.context.log.event("stopped, because it is idle");
                 self.update(|state, view| (state.connection, view.status) = (None, Status::Idle));
@@ -367,7 +367,7 @@ impl Supervisor {
 }
 
 pub fn is_lazy(context: &Context) -> bool {
-    context.launch.in_process.is_none() && context.launch.entry.lazy.unwrap_or(context.options().lazy)
+    context.launch.in_process.is_none() && context.launch.entry.lazy == Some(true)
 }
 
 impl Server {

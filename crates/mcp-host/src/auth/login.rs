@@ -34,8 +34,9 @@ impl Auth {
             let failure = Failure::new("its entry has credentials of its own, or turns OAuth off");
             return Err(failure.hint("set `oauth.enabled` to true to log in anyway"));
         }
+        // That grant is made whenever a connection needs it.
         if context.launch.entry.oauth.grant_type == Grant::ClientCredentials {
-            return self.logout().await.map(drop);
+            return Ok(());
         }
         let remote = Arc::new(Remote { url: self.url.clone(), auth, context: context.clone() });
         let mut dialer = Dialer { context, remote: Some(&remote), connection: None };

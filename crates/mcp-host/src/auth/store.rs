@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use qwen_platform::file::{self, Visibility};
 use serde::{Deserialize, Serialize};
@@ -113,8 +114,10 @@ impl Store {
         work: impl FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let store = self.clone();
-        let done = tokio::task::spawn_blocking(move || work(&store)).await;
-        done.unwrap_or_else(|_| Err(Failure::new("the token store was interrupted")))
+        // A keychain may wait for a password that nobody is there to type.
+        let done = tokio::time::timeout(Duration::from_secs(120), tokio::task::spawn_blocking(move || work(&store)));
+        let stuck = || Failure::new("the store of logins did not answer").hint("unlock the keychain, if there is one");
+        done.await.ok().and_then(Result::ok).unwrap_or_else(|| Err(stuck()))
     }
 
     /// Keeps other processes from changing this login until the result is dropped.

@@ -110,6 +110,10 @@ impl Remote {
             if body.trim().is_empty() { String::new() } else { format!(": {}", self.context.log.excerpt(&body)) };
         let failure = Failure::new(format!("it answered HTTP {status}{said}"));
         let failure = match (status, moved) {
+            // Behind a TLS proxy, Python servers add the slash and lose the https.
+            (_, Some(to)) if to.host() == self.url.host() && to.path().strip_suffix('/') == Some(self.url.path()) => {
+                failure.hint("add a final slash to the URL's path")
+            }
             (_, Some(to)) => {
                 let to = format!("{}{}", to.origin().ascii_serialization(), to.path());
                 failure.hint(format!("it points to {to}; if you trust that address, put it in the entry"))
