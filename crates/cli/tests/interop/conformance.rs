@@ -72,9 +72,8 @@ fn drive(sandbox: &Sandbox, scenario: &str, url: &str, context: Value) {
         }
         _ => {}
     }
-    // Scenarios run beside other tests, so none of them can count on the default port.
-    oauth["redirectUri"] = "http://localhost:0/oauth/callback".into();
-    sandbox.settings(json!({"mcpServers": {"s": {"httpUrl": url, "oauth": oauth, "discoveryTimeoutMs": 60_000}}}));
+    let _turn = scenario.starts_with("auth/").then(mcp::lock_default_callback_port);
+    sandbox.settings(json!({"mcpServers": {"s": {"httpUrl": url, "oauth": oauth}}}));
     let mcp = |args: &[&str]| sandbox.run(&[&["mcp"], args].concat());
     let call =
         |tool: &str, arguments: &str| mcp(&["call", "s", tool, arguments, "--answer", r#"{"confirmed": true}"#]).ok();

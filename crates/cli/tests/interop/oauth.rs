@@ -116,6 +116,23 @@ fn a_login_goes_to_the_keychain_where_there_is_one() {
     assert_eq!(stored(), "");
 }
 
+#[test]
+fn an_assertion_signed_with_an_rsa_key_verifies() {
+    let (sandbox, issuer) = (sandbox(), Issuer::default());
+    let server = Mock::new().echo().http_behind(&sandbox, issuer.front());
+    sandbox.shell("openssl genrsa -out key.pem 2048 && openssl rsa -in key.pem -pubout -out public.pem").ok();
+    let oauth = json!({"grantType": "client_credentials", "clientId": "robot", "privateKeyFile": "key.pem"});
+    sandbox.settings(json!({"mcpServers": {"s": server.entry_with(json!({"oauth": oauth}))}}));
+    call(&sandbox, "echo").ok();
+    let verify =
+        "import jwt, sys; print(jwt.decode(sys.argv[1], open('public.pem').read(), ['RS256'], audience=sys.argv[2]))";
+    let (assertion, origin) =
+        (&issuer.grants("client_credentials")[0]["client_assertion"], server.url().replace("/mcp", ""));
+    Output::of(sandbox.program("python").args(["-c", verify, assertion, &origin]).spawn().unwrap())
+        .ok()
+        .prints("'sub': 'robot'");
+}
+
 /// Qwen Code logs in only from its interface, so this calls the class behind that.
 const QWEN_CODE_LOGIN: &str = r#"
 import fs from "node:fs";

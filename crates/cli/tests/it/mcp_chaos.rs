@@ -141,7 +141,7 @@ async fn run(calls: u64, seed: u64) {
     }
     let growth = resident_kib().saturating_sub(resident_early);
     println!("{tally:?}; memory grew by {growth} KiB after the first third");
-    assert!(succeeded.len() as u64 > calls / 2 && tally.contains_key("timed out") && growth < 8 << 10);
+    assert!(succeeded.len() as u64 > calls / 2 && tally.contains_key("timed out") && growth < 4 << 10);
 
     let mut ran = HashSet::new();
     for call in victims.iter().flat_map(|victim| victim.server.calls()).filter(|call| call["name"] != "read") {

@@ -139,6 +139,7 @@ fn redirects_are_followed_within_the_origin_only() {
         match request.path() {
             "/old" => response.send(307, &[("location", "/older")], ""),
             "/older" => response.send(308, &[("location", "/mcp")], ""),
+            "/slash" => response.send(301, &[("location", "/slash/")], ""),
             "/loop" => response.send(307, &[("location", "/loop")], ""),
             _ => return false,
         }
@@ -150,6 +151,7 @@ fn redirects_are_followed_within_the_origin_only() {
     at(server.url().replace("/mcp", "/old")).mcp("call s echo").ok();
     assert_eq!(server.received("tools/call")[0]["headers"]["authorization"], "Bearer mine");
     at(server.url().replace("/mcp", "/loop")).mcp("list").ok().prints("too many redirects");
+    at(server.url().replace("/mcp", "/slash")).mcp("list").ok().prints("add a final slash");
 
     let elsewhere = Mock::new().echo().http(&sandbox);
     let target = elsewhere.url();
@@ -237,11 +239,7 @@ fn a_cut_stream_that_cannot_be_resumed_fails_the_call() {
 #[test]
 fn an_sse_server_that_names_its_endpoint_and_then_stalls_times_out() {
     let (sandbox, server) = with(Mock::sse, &Mock::new().on("initialize", json!({"silence": true})));
-    sandbox
-        .serve(server.entry_with(json!({"discoveryTimeoutMs": 500})))
-        .mcp("list")
-        .ok()
-        .prints("the handshake within 500 ms");
+    sandbox.serve(json!({"url": server.url()})).mcp("list").ok().prints("did not answer the handshake within 5 s");
 }
 
 #[test]

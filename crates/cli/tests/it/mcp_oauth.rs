@@ -4,12 +4,14 @@ use std::io::{BufRead, BufReader, Lines, Write};
 use std::net::TcpListener;
 use std::process::{Child, ChildStderr, Stdio};
 
+use qwen_mcp_host::{Abilities, Answer, Ask, Error, Host, HostOptions, Question, Status};
 use qwen_testkit::http::{Request, Response};
 use qwen_testkit::mcp::{self, Issuer, Mock, MockServer, follow_redirects, lock_default_callback_port};
 use qwen_testkit::model::{Model, text};
 use qwen_testkit::{Output, Sandbox, sandbox};
 use serde_json::{Value, json};
 
+use crate::mcp_host::config;
 use crate::mcp_kit::{WithServer, use_tool};
 
 const TOKENS: &str = "~/.qwen/mcp-oauth-tokens.json";
@@ -326,6 +328,15 @@ fn client_credentials_need_no_person_and_stay_with_their_issuer() {
 }
 
 #[test]
+fn a_private_key_that_cannot_be_used_is_named() {
+    let guarded =
+        Guarded::new(json!({"grantType": "client_credentials", "clientId": "robot", "privateKeyFile": "k.pem"}));
+    guarded.call().exits(1).warns("k.pem) cannot be read");
+    guarded.sandbox.write("k.pem", "-----BEGIN PRIVATE KEY-----\nAAAA\n-----END PRIVATE KEY-----\n");
+    guarded.call().exits(1).warns("holds no unencrypted P-256 or RSA key");
+}
+
+#[test]
 fn forced_encryption_keeps_nothing_in_clear_and_its_key_elsewhere() {
     let mut guarded = Guarded::new(json!({}));
     guarded.sandbox.set("QWEN_CODE_FORCE_ENCRYPTED_FILE_STORAGE", "true");
@@ -360,4 +371,28 @@ fn a_refused_header_and_a_local_server_lead_to_no_login() {
     sandbox.mcp("call s echo --login").exits(1).warns("check the credentials in `headers`").hides("my-own-key");
     assert_eq!(issuer.state().registrations.len(), 0);
     sandbox.serve(json!({"command": "true"})).mcp("login s").exits(1).warns("it is a local server");
+}
+
+#[tokio::test]
+async fn where_a_person_is_present_each_login_starts_by_itself_and_holds_up_nothing() {
+    let guarded = [(); 2].map(|()| Guarded::new(json!({})));
+    let entry = |guarded: &Guarded| guarded.server.entry_with(json!({"oauth": {"redirectUri": ANY_PORT}}));
+    let configs =
+        [("a", 0), ("b", 1)].map(|(name, index)| config(&guarded[index].sandbox, name, entry(&guarded[index])));
+    let (delegate, mut asks) = tokio::sync::mpsc::channel(4);
+    let abilities = Abilities { login: true, ..Abilities::default() };
+    let host =
+        Host::start(configs.into(), HostOptions { abilities, delegate: Some(delegate), ..HostOptions::default() });
+    host.settled().await;
+    assert!(host.catalog().servers.iter().all(|server| matches!(server.status, Status::NeedsLogin(_))));
+
+    let refused = asks.recv().await.unwrap();
+    refused.reply.send(Answer::Decline).unwrap();
+    assert!(matches!(host.connect(&refused.server).await, Err(Error::NeedsLogin { .. })));
+    let Ask { server, question: Question::Login { url, .. }, mut reply } = asks.recv().await.unwrap() else { panic!() };
+    tokio::task::spawn_blocking(move || follow_redirects(&url, 2));
+    reply.closed().await;
+    assert_eq!(host.connect(&server).await.unwrap().tools.len(), 1);
+    assert!(host.logout(&server).await.unwrap());
+    assert!(host.server(&server).unwrap().tools.is_empty() && asks.is_empty());
 }

@@ -47,6 +47,12 @@ fn a_probe_that_meets_silence_an_error_or_an_exit_falls_back_and_is_not_repeated
 }
 
 #[test]
+fn a_new_server_that_is_slower_than_the_probe_still_connects() {
+    let (sandbox, _server) = with(Mock::http, &modern().echo().on("server/discover", json!({"sleep": 2100})));
+    assert_eq!(sandbox.status()["protocolVersion"], "2026-07-28");
+}
+
+#[test]
 fn a_remembered_era_gives_way_when_the_server_changes() {
     let (sandbox, server) = with_stdio(modern().echo());
     sandbox.mcp("list").ok();
@@ -195,6 +201,33 @@ fn what_exceeds_a_limit_is_refused_and_harms_neither_the_next_call_nor_another_s
         assert_holds(&results[0], refusal);
         assert_eq!((&results[1..], good.starts().len()), (&["{}".to_owned(), "{}".to_owned()][..], 1));
     }
+}
+
+#[test]
+fn a_call_refused_for_its_headers_is_sent_again_after_listing_anew() {
+    let listing = |region: Value| json!({"result": {"tools": [{"name": "t", "inputSchema": {"properties": {"region": region}}}]}});
+    let lists = [json!({"type": "string"}), json!({"type": "string", "x-mcp-header": "Region"})].map(listing);
+    let mock = modern().tool("t", json!({"nth": [{"error": {"code": -32020, "message": "Header mismatch"}}, []]}));
+    let (sandbox, server) = with(Mock::http, &mock.on("tools/list", json!({"nth": lists})));
+    sandbox.mcp("call s t region=north").ok();
+    assert_eq!(server.received("tools/call")[1]["headers"]["mcp-param-region"], "north");
+}
+
+#[test]
+fn a_demand_to_visit_a_url_first_shows_the_url() {
+    let visit = json!({"elicitations": [{"mode": "url", "url": "https://pay.test/1", "message": "Pay"}]});
+    let (sandbox, _server) =
+        with_stdio(Mock::new().tool("t", json!({"error": {"code": -32042, "message": "No", "data": visit}})));
+    sandbox.mcp("call s t").exits(1).warns("call again once").warns("https://pay.test/1");
+}
+
+#[test]
+fn a_hundred_servers_with_five_thousand_tools_are_all_listed() {
+    let sandbox = sandbox!();
+    let server = (0..50).fold(Mock::new(), |mock, n| mock.define(json!({"name": format!("t{n}")}))).stdio(&sandbox);
+    let servers: Value = (0..100).map(|n| (format!("s{n}"), server.entry())).collect();
+    assert_eq!(sandbox.settings(json!({"mcpServers": servers})).mcp("tools").ok().stdout.lines().count(), 5000);
+    eventually("they have all ended", || !server.pids().into_iter().any(qwen_testkit::is_running));
 }
 
 #[test]

@@ -30,6 +30,7 @@ mod http;
 mod oauth;
 mod script;
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -198,14 +199,15 @@ impl MockServer {
         self.entry["httpUrl"].as_str().or(self.entry["url"].as_str()).unwrap().to_owned()
     }
 
-    fn journal(&self) -> Vec<Value> {
-        let text = std::fs::read_to_string(journal(&self.spec)).unwrap_or_default();
-        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    /// Line by line, so that reading a long one does not look like a leak to a test that watches memory.
+    fn journal(&self) -> impl Iterator<Item = Value> {
+        let lines = std::fs::File::open(journal(&self.spec)).into_iter().flat_map(|file| BufReader::new(file).lines());
+        lines.filter_map(|line| serde_json::from_str(&line.ok()?).ok())
     }
 
     /// Each message with this method. One that came over HTTP also has `headers`.
     pub fn received(&self, method: &str) -> Vec<Value> {
-        self.journal().into_iter().filter(|message| message["method"] == method).collect()
+        self.journal().filter(|message| message["method"] == method).collect()
     }
 
     /// The `name` and `arguments` of each tool call.
@@ -220,7 +222,7 @@ impl MockServer {
 
     /// Every process that it has been or has started.
     pub fn pids(&self) -> Vec<u32> {
-        self.journal().iter().filter_map(|entry| Some(entry["pid"].as_u64()? as u32)).collect()
+        self.journal().filter_map(|entry| Some(entry["pid"].as_u64()? as u32)).collect()
     }
 }
 
