@@ -161,8 +161,8 @@ async fn serve(mut command: Use, invocation: Invocation) -> anyhow::Result<ExitC
     let outcome = tokio::select! {
         biased;
         code = ending => Ok(code.into()),
-        outcome = dispatch(command, &host, &settings) => outcome,
         error = Person::new(answer).attend(asks) => Err(error),
+        outcome = dispatch(command, &host, &settings) => outcome,
     };
     host.shutdown().await;
     outcome

@@ -108,8 +108,10 @@ impl Auth {
             .extend_pairs(self.audience(&record));
         qwen_platform::process::open_browser(&url, &self.context.options().env);
         let (response, page) = tokio::select! {
-            (response, page) = callback.wait(&state) => (response, Some(page)),
+            // The address is shown even if the browser is back at once.
+            biased;
             pasted = self.ask_for_paste(&url, &state, callback.note.clone()) => (pasted?, None),
+            (response, page) = callback.wait(&state) => (response, Some(page)),
             () = tokio::time::sleep(TIME_LIMIT) => return Err(Failure::new("nobody finished it within 15 minutes")),
         };
 
