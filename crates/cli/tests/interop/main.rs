@@ -5,3 +5,4 @@ mod llama;
 mod mcp_servers;
 mod oauth;
 mod programs;
+mod manual;
