@@ -150,6 +150,13 @@ impl Settings {
         })
     }
 
+    pub fn check_resource_reads(&self) -> Result<(), String> {
+        match self.trust {
+            Trust::Distrusted => Err("resources are not read in a distrusted folder; `qwen trust` changes that".into()),
+            Trust::Trusted | Trust::Undecided => Ok(()),
+        }
+    }
+
     /// Refuses a mode that would run things unasked where the user has said that they want protection.
     pub fn check_mode(&self, mode: Mode) -> Result<(), String> {
         match mode {

@@ -1,7 +1,11 @@
 //! `qwen mcp tools`, `prompts` and `resources`.
 
-use qwen_mcp_host::{BlockedKind, Host, Resource, Server, Status};
+use std::sync::Arc;
+
+use qwen_core::Toolbox;
+use qwen_mcp_host::{BlockedKind, Catalog, Host, Resource, Server, Status, Tool};
 use qwen_platform::text::summary;
+use qwen_settings::Settings;
 use serde_json::{Value, json};
 
 use super::{Listing, emit_json};
@@ -15,7 +19,23 @@ pub struct Item {
 }
 
 pub async fn run(host: &Host, listing: &Listing, items: fn(&Server) -> Vec<Item>) -> anyhow::Result<bool> {
-    let servers = match &listing.server {
+    let servers = servers(host, listing).await?;
+    show(
+        listing,
+        &servers,
+        servers.iter().flat_map(|server| items(server).into_iter().map(|item| (server.name(), item))).collect(),
+    )
+}
+
+pub async fn search(host: &Host, settings: &Settings, listing: &Listing, query: &str) -> anyhow::Result<bool> {
+    let servers = servers(host, listing).await?;
+    let toolbox = Toolbox::of(Catalog { servers: servers.clone() }.into(), settings).map_err(anyhow::Error::msg)?;
+    let found = toolbox.search(query).take(Toolbox::USUAL_RESULTS);
+    show(listing, &servers, found.map(|mcp| (mcp.server.name(), tool(mcp.tool))).collect())
+}
+
+async fn servers(host: &Host, listing: &Listing) -> anyhow::Result<Vec<Arc<Server>>> {
+    Ok(match &listing.server {
         Some(name) => vec![host.connect(name).await?],
         None => {
             host.settled().await;
@@ -26,14 +46,15 @@ pub async fn run(host: &Host, listing: &Listing, items: fn(&Server) -> Vec<Item>
             }
             host.catalog().servers.clone()
         }
-    };
-    let mut all = Vec::new();
-    for server in &servers {
+    })
+}
+
+fn show(listing: &Listing, servers: &[Arc<Server>], all: Vec<(&str, Item)>) -> anyhow::Result<bool> {
+    for server in servers {
         let is_off = matches!(&server.status, Status::Blocked(blocked) if blocked.kind == BlockedKind::Disabled);
         for warning in server.status.trouble().filter(|_| !is_off).iter().chain(&server.warnings) {
             warn(format_args!("server \"{}\": {warning}", server.name()));
         }
-        all.extend(items(server).into_iter().map(|item| (server.name(), item)));
     }
     if listing.json {
         let with_server = |(server, mut item): (&str, Item)| {
@@ -54,11 +75,12 @@ pub async fn run(host: &Host, listing: &Listing, items: fn(&Server) -> Vec<Item>
 }
 
 pub fn tools(server: &Server) -> Vec<Item> {
-    let item = |tool: &qwen_mcp_host::Tool| {
-        let json = tool.definition();
-        Item { usage: signature(&tool.name, &json["inputSchema"]), description: tool.description.clone(), json }
-    };
-    server.tools.iter().map(item).collect()
+    server.tools.iter().map(tool).collect()
+}
+
+fn tool(tool: &Tool) -> Item {
+    let json = tool.definition();
+    Item { usage: signature(&tool.name, &json["inputSchema"]), description: tool.description.clone(), json }
 }
 
 /// Such as `search(query, limit?)`.

@@ -63,7 +63,13 @@ pub enum Use {
     /// Forget the login of a remote server
     Logout { name: String },
     /// List tools
-    Tools(Listing),
+    Tools {
+        #[command(flatten)]
+        listing: Listing,
+        /// Only the best matches for these words, as the model's tool_search finds them
+        #[arg(long, value_name = "QUERY")]
+        search: Option<String>,
+    },
     /// List prompts
     Prompts(Listing),
     /// List resources and resource templates
@@ -143,14 +149,14 @@ async fn serve(mut command: Use, invocation: Invocation) -> anyhow::Result<ExitC
             let (forms, login) = (is_present || request.answer.is_some(), is_present || request.login);
             (Abilities { forms, urls: is_present, login, sampling: false }, request.answer.clone())
         }
-        Use::Tools(listing) | Use::Prompts(listing) | Use::Resources(listing) => (
+        Use::Tools { listing, .. } | Use::Prompts(listing) | Use::Resources(listing) => (
             Abilities { login: listing.login || (is_present && listing.server.is_some()), ..Abilities::default() },
             None,
         ),
         _ => (Abilities::default(), None),
     };
     let starts_all = match &command {
-        Use::Tools(listing) | Use::Prompts(listing) | Use::Resources(listing) => listing.server.is_none(),
+        Use::Tools { listing, .. } | Use::Prompts(listing) | Use::Resources(listing) => listing.server.is_none(),
         other => matches!(other, Use::List { .. }),
     };
     let (delegate, asks) = tokio::sync::mpsc::channel(16);
@@ -182,10 +188,14 @@ async fn dispatch(command: Use, host: &Host, settings: &Settings) -> anyhow::Res
             let outcome = if host.logout(&name).await? { "Logged out of" } else { "There was no login for" };
             say(format_args!("{outcome} {name}")).is_ok()
         }
-        Use::Tools(listing) => browse::run(host, &listing, browse::tools).await?,
+        Use::Tools { listing, search: None } => browse::run(host, &listing, browse::tools).await?,
+        Use::Tools { listing, search: Some(query) } => browse::search(host, settings, &listing, &query).await?,
         Use::Prompts(listing) => browse::run(host, &listing, browse::prompts).await?,
         Use::Resources(listing) => browse::run(host, &listing, browse::resources).await?,
-        Use::Read { server, uri, request } => invoke::read(host, &server, &uri, request.json).await?,
+        Use::Read { server, uri, request } => {
+            settings.check_resource_reads().map_err(anyhow::Error::msg)?;
+            invoke::read(host, &server, &uri, request.json).await?
+        }
         Use::Prompt { server, name, args, request } => {
             invoke::prompt(host, &server, &name, &args, request.json).await?
         }

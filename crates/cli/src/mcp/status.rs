@@ -119,6 +119,7 @@ pub fn to_json(server: &Server) -> Value {
         "prompts": server.prompts.len(),
         "resources": server.resources.len(),
         "templates": server.templates.len(),
+        "contextTokens": qwen_core::context_cost(server),
         "error": blocked.or(failure.map(|failure| &failure.reason)),
         "hint": failure.and_then(|failure| failure.hint.as_ref()),
         "stderr": failure.map_or(&[][..], |failure| &failure.stderr),

@@ -2,7 +2,7 @@
 mod clients;
 mod conformance;
 mod llama;
+mod manual;
 mod mcp_servers;
 mod oauth;
 mod programs;
-mod manual;

@@ -9,7 +9,9 @@ use crate::programs::{installed, repository, sandbox};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = std::fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = docs.filter(|path| path.extension().is_some_and(|extension| extension == "md")).chain([repository("README.md")]);
+    let pages = docs
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
+        .chain([repository("README.md")]);
     pages.map(|path| (path.clone(), std::fs::read_to_string(path).unwrap())).collect()
 }
 
@@ -29,7 +31,11 @@ fn each_pages_commands_work_in_order() {
         sandbox.use_model(&model.url()).set("npm_config_offline", true).set("npm_config_update_notifier", false);
         for sample in samples(&page, &["sh"]) {
             let output = sandbox.shell(sample);
-            assert!(output.code == Some(0) && !output.stderr.contains("warning"), "{}:\n{sample}\n{output:#?}", path.display());
+            assert!(
+                output.code == Some(0) && !output.stderr.contains("warning"),
+                "{}:\n{sample}\n{output:#?}",
+                path.display()
+            );
             ran += 1;
         }
     }
@@ -65,8 +71,14 @@ fn each_link_leads_somewhere() {
             let (file, anchor) = target.split_once('#').unwrap_or((target, ""));
             let file = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
             assert!(file.exists(), "{}: {target}", path.display());
-            let slug = |heading: &str| heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-").replace('`', "");
-            assert!(anchor.is_empty() || std::fs::read_to_string(file).unwrap().lines().any(|line| slug(line) == anchor), "{}: {target}", path.display());
+            let slug = |heading: &str| {
+                heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-").replace('`', "")
+            };
+            assert!(
+                anchor.is_empty() || std::fs::read_to_string(file).unwrap().lines().any(|line| slug(line) == anchor),
+                "{}: {target}",
+                path.display()
+            );
         }
     }
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use qwen_llm::{Part, ToolCall};
 use qwen_mcp_host::ToolResult;
 use qwen_platform::text::ends;
-use qwen_settings::Trust;
 use qwen_tools::{Access, BUILTINS, Context, Display, Prepared};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
@@ -293,9 +292,7 @@ impl<'a> Caller<'a> {
     }
 
     pub async fn read_resource(&self, server: &str, uri: &str) -> Result<Vec<Part>, String> {
-        if self.shared.settings().trust == Trust::Distrusted {
-            return Err("resources are not read in a distrusted folder; `qwen trust` changes that".into());
-        }
+        self.shared.settings().check_resource_reads()?;
         if !self.toolbox.policy.offers_mcp(server, None) {
             return Err(format!("a permission rule forbids the server \"{server}\""));
         }

@@ -7,13 +7,13 @@ use serde_json::Value;
 use super::{Caller, McpTool, Toolbox};
 use crate::briefing::instructions_of;
 
-const USUAL_RESULTS: u64 = 5;
 const MAX_RESULTS: u64 = 20;
 const MAX_LISTED: usize = 150;
 
 pub fn search(caller: &Caller, arguments: &Value) -> Result<String, String> {
     let (toolbox, query) = (&*caller.toolbox, arguments["query"].as_str().unwrap_or_default().trim());
-    let limit = arguments["max_results"].as_u64().unwrap_or(USUAL_RESULTS).clamp(1, MAX_RESULTS) as usize;
+    let limit =
+        arguments["max_results"].as_u64().map_or(Toolbox::USUAL_RESULTS, |asked| asked.clamp(1, MAX_RESULTS) as usize);
     let mut notes = Vec::new();
     let found: Vec<_> = if let Some(names) = query.strip_prefix("select:") {
         let names = names.split(',').map(str::trim).filter(|name| !name.is_empty()).take(MAX_RESULTS as usize);
@@ -51,7 +51,7 @@ pub fn search(caller: &Caller, arguments: &Value) -> Result<String, String> {
 
 /// By its full name, or else by the name that its server gave it.
 fn select<'a>(toolbox: &'a Toolbox, name: &str) -> Result<Vec<McpTool<'a>>, String> {
-    let by_own_name = || toolbox.tools().filter(|mcp| mcp.tool.name == name).take(USUAL_RESULTS as usize).collect();
+    let by_own_name = || toolbox.tools().filter(|mcp| mcp.tool.name == name).take(Toolbox::USUAL_RESULTS).collect();
     let found = toolbox.find(name).map_or_else(by_own_name, |exact| vec![exact]);
     if found.is_empty() {
         let nearest: Vec<_> = toolbox.search(name.trim_start_matches("mcp__")).take(3).map(|mcp| mcp.alias).collect();

@@ -55,6 +55,9 @@ pub fn context_cost(server: &Server) -> u64 {
 }
 
 impl Toolbox {
+    /// How many matches a search gives, unless it asks for more.
+    pub const USUAL_RESULTS: usize = 5;
+
     pub(crate) fn new(catalog: Arc<Catalog>, policy: Arc<Policy>) -> Self {
         let mut places = IndexMap::new();
         for (server_place, server) in catalog.servers.iter().enumerate() {
