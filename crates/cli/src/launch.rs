@@ -48,6 +48,14 @@ pub async fn run(args: AgentArgs, invocation: Invocation) -> anyhow::Result<Exit
     if args.acp {
         return acp::run(settings.invocation, options).await;
     }
+    if interactive {
+        let opening = qwen_tui::Opening {
+            prompt: args.prompt_interactive,
+            picks_conversation: args.resume == Some(None),
+            waits_for_servers: settings.env.get("QWEN_CODE_LEGACY_MCP_BLOCKING") == Some("1"),
+        };
+        return qwen_tui::run(settings, options, opening).await.map(ExitCode::from).map_err(anyhow::Error::from_boxed);
+    }
     headless::run(&args, prompt, settings, options).await
 }
 

@@ -159,6 +159,11 @@ impl Session {
         own.chain(toolbox.tools().map(|tool| tool.alias.to_owned())).collect()
     }
 
+    /// Reads a resource for the user to look at, unless the folder's trust or a rule forbids that.
+    pub async fn read_resource(&self, server: &str, uri: &str) -> Result<Vec<qwen_llm::Part>, String> {
+        tools::Caller::new(&self.shared).read_resource(server, uri).await
+    }
+
     /// The built-in slash commands, then the servers' prompts.
     pub fn commands(&self) -> Vec<CommandInfo> {
         commands::list(&self.shared)

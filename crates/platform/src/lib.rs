@@ -7,6 +7,7 @@ pub mod file;
 pub mod http;
 pub mod process;
 pub mod signal;
+pub mod terminal;
 pub mod text;
 
 pub use env::Env;

@@ -3,6 +3,7 @@
 pub mod http;
 pub mod mcp;
 pub mod model;
+pub mod pty;
 mod sandbox;
 
 pub use sandbox::{Output, Sandbox, eventually, is_running};

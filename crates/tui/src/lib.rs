@@ -1,1 +1,15 @@
-//! The terminal interface.
+//! The terminal interface. It shows what a [`qwen_core::Session`] does, and decides nothing for it.
+//!
+//! Finished output goes once into the terminal's own scrollback. Only a small live area below it is redrawn.
+
+mod actions;
+mod app;
+mod composer;
+mod dialogs;
+mod footer;
+mod input;
+mod line;
+mod terminal;
+mod transcript;
+
+pub use app::{Opening, run};

@@ -1,0 +1,450 @@
+//! The one loop: take what has happened, then draw a frame. While nothing happens, nothing runs.
+
+use std::cell::RefCell;
+use std::collections::{HashSet, VecDeque};
+use std::error::Error;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use futures::future::LocalBoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use qwen_core::mcp::{Catalog, Status};
+use qwen_core::settings::Settings;
+use qwen_core::{Event, Options, Question, Resume, Saved, Session, State, Stop, llm};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::actions::KEYS;
+use crate::composer::{Composer, History};
+use crate::dialogs::{Dialog, Kind, Menu, Page, Reply, model, pickers, questions, trust};
+use crate::footer::{announce, footer};
+use crate::input::{Key, Keyboard};
+use crate::line::{ACCENT, BOLD, DIM, Line, PLAIN, View, line, lines};
+use crate::terminal::{Terminal, catch_panics};
+use crate::transcript::{TICK, Transcript};
+
+/// The least time between frames that no key has caused.
+const FRAME: Duration = Duration::from_millis(8);
+/// The most time that events may take before keys and the screen get their turn.
+const EVENT_BUDGET: Duration = Duration::from_millis(3);
+/// A question waits for such a pause in the typing, and then takes no keys for a moment.
+const TYPING_PAUSE: Duration = Duration::from_millis(1000);
+const DEAF_TIME: Duration = Duration::from_millis(300);
+/// How long the prompt of `-i` waits for servers that are starting.
+const FIRST_PROMPT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// How the interface starts.
+#[derive(Default)]
+pub struct Opening {
+    /// Sent once the opening questions are answered.
+    pub prompt: Option<String>,
+    pub picks_conversation: bool,
+    /// Whether nothing is shown until discovery has settled.
+    pub waits_for_servers: bool,
+}
+
+type Then = Box<dyn FnOnce(&mut App)>;
+
+pub struct App {
+    pub session: Rc<Session>,
+    pub options: Options,
+    pub local_model: Option<llm::local::Server>,
+    events: mpsc::Receiver<Event>,
+    catalog: Arc<Catalog>,
+    state: State,
+    folder: String,
+
+    pub terminal: Terminal,
+    pub keyboard: Keyboard,
+    pub ending: Pin<Box<dyn Future<Output = u8>>>,
+    pub exit: Option<u8>,
+    tasks: FuturesUnordered<LocalBoxFuture<'static, Then>>,
+
+    pub transcript: Transcript,
+    pub composer: Composer,
+    pub typed_at: Instant,
+    /// What stands in the footer until the next key, with the key that it asks for again.
+    pub hint: Option<(String, Option<Key>)>,
+    pub shows_keys: bool,
+    /// What was sent and the agent has not taken up, the last that it took, and that again if its turn failed.
+    pub waiting: Vec<String>,
+    taken: Option<String>,
+    pub failed: Option<String>,
+
+    pub dialogs: Vec<Dialog>,
+    questions: VecDeque<Question>,
+    /// What has been asked about the folder, its servers and the model, so that it is asked once.
+    pub asked: HashSet<String>,
+    picks_conversation: bool,
+    pub first_prompt: Option<String>,
+    first_prompt_due: Option<Instant>,
+}
+
+/// Runs the interface until the user leaves, and returns the exit code.
+pub async fn run(settings: Settings, options: Options, opening: Opening) -> Result<u8, Box<dyn Error + Send + Sync>> {
+    let mut ending: Pin<Box<dyn Future<Output = u8>>> = Box::pin(qwen_platform::terminal::ending()?);
+    let mut panics = catch_panics();
+    let env = settings.invocation.env.clone();
+    let saves = options.record.or(settings.values.general.chat_recording).unwrap_or(true);
+    let (history, folder) = (History::new(&settings, saves), settings.paths.short(&settings.paths.cwd));
+    let (session, events) = Session::start(settings, options.clone())?;
+    if opening.waits_for_servers {
+        tokio::select! {
+            () = session.host().settled() => {}
+            code = &mut ending => return Ok(code),
+        }
+    }
+    let terminal = Terminal::open(&env)?;
+    let mut app = App {
+        catalog: session.host().catalog(),
+        state: session.state(),
+        session: Rc::new(session),
+        options,
+        local_model: None,
+        events,
+        folder,
+        transcript: Transcript::new(terminal.room().width, terminal.colours),
+        terminal,
+        keyboard: Keyboard::default(),
+        ending,
+        exit: None,
+        tasks: FuturesUnordered::new(),
+        composer: Composer::new(history),
+        typed_at: Instant::now(),
+        hint: None,
+        shows_keys: false,
+        waiting: opening.prompt.iter().cloned().collect(),
+        taken: None,
+        failed: None,
+        dialogs: Vec::new(),
+        questions: VecDeque::new(),
+        asked: HashSet::new(),
+        picks_conversation: opening.picks_conversation,
+        first_prompt: opening.prompt,
+        first_prompt_due: None,
+    };
+    app.transcript.write([line("qwen-rs", ACCENT | BOLD).with(concat!(" ", env!("CARGO_PKG_VERSION")), DIM)]);
+    app.follow_session();
+    let outcome = app.serve(&mut panics).await;
+    app.say_goodbye();
+    let session = app.session.clone();
+    drop(app);
+    session.close().await;
+    Ok(outcome?)
+}
+
+impl App {
+    async fn serve(&mut self, panics: &mut mpsc::Receiver<String>) -> std::io::Result<u8> {
+        let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
+        loop {
+            if let Some(code) = self.exit {
+                return Ok(code);
+            }
+            let mut due = self.advance();
+            self.draw()?;
+            let (next_frame, mut has_changed) = (Instant::now() + FRAME, false);
+            let keys = std::future::poll_fn(|context| {
+                if let Poll::Ready(code) = self.ending.as_mut().poll(context) {
+                    self.exit = Some(code);
+                    return Poll::Ready(Some(Vec::new()));
+                }
+                if let Poll::Ready(keys) = self.keyboard.poll(context) {
+                    return Poll::Ready(keys);
+                }
+                while let Poll::Ready(Some(panic)) = panics.poll_recv(context) {
+                    self.transcript
+                        .error(&format!("qwen {panic}\nhint: this is a bug; quit, and go on with `qwen --continue`"));
+                }
+                if self.composer.poll(context, &self.session).is_ready() {
+                    return Poll::Ready(Some(Vec::new()));
+                }
+                if self.take_news(context) && !std::mem::replace(&mut has_changed, true) {
+                    due = Some(next_frame);
+                }
+                let Some(due) = due else { return Poll::Pending };
+                timer.as_mut().reset(due.into());
+                if due <= Instant::now() || timer.as_mut().poll(context).is_ready() {
+                    Poll::Ready(Some(Vec::new()))
+                } else {
+                    Poll::Pending
+                }
+            });
+            // With no terminal left, end as its hang-up would have us.
+            let Some(keys) = keys.await else { return Ok(129) };
+            for key in keys {
+                self.close_settled(&mut Context::from_waker(Waker::noop()));
+                self.key(key)?;
+            }
+        }
+    }
+
+    /// Takes in what the session and the tasks have for us, and returns whether there was anything.
+    fn take_news(&mut self, context: &mut Context) -> bool {
+        let (started, mut has_changed) = (Instant::now(), false);
+        self.transcript.width = self.terminal.room().width;
+        while let Poll::Ready(Some(event)) = self.events.poll_recv(context) {
+            has_changed = true;
+            self.event(event);
+            if started.elapsed() > EVENT_BUDGET {
+                context.waker().wake_by_ref();
+                break;
+            }
+        }
+        while let Poll::Ready(Some(then)) = self.tasks.poll_next_unpin(context) {
+            has_changed = true;
+            then(self);
+        }
+        has_changed | self.close_settled(context) | self.transcript.poll(context).is_ready()
+    }
+
+    fn event(&mut self, event: Event) {
+        match &event {
+            Event::User(text) => {
+                self.waiting.iter().position(|waiting| waiting == text).map(|place| self.waiting.remove(place));
+                (self.taken, self.failed) = (Some(text.clone()), None);
+            }
+            Event::TurnEnded(outcome) => {
+                self.failed = self.taken.take().filter(|_| matches!(outcome, Err(Stop::Model(_))));
+                self.hint = self.failed.as_ref().map(|_| ("Press Ctrl+Y to try again".into(), None));
+                self.composer.forget_files();
+            }
+            _ => {}
+        }
+        match event {
+            Event::Ask(question) => self.questions.push_back(question),
+            event => self.transcript.show(event),
+        }
+    }
+
+    fn follow_session(&mut self) {
+        self.session.take_replay().into_iter().for_each(|event| self.transcript.show(event));
+        self.follow(self.session.host().watch(), |app, catalog| {
+            announce(&app.catalog, &catalog, &mut app.transcript);
+            app.catalog = catalog;
+            app.refresh_dialogs();
+        });
+        self.follow(self.session.watch_state(), |app, state| app.state = state);
+    }
+
+    /// Gives `take` the value as it is now, and after each change.
+    fn follow<T: Clone + 'static>(&mut self, mut watched: watch::Receiver<T>, take: fn(&mut Self, T)) {
+        let value = watched.borrow_and_update().clone();
+        take(self, value);
+        let changed = async move { watched.changed().await.map(|()| watched) };
+        self.spawn(changed, move |app, watched| watched.into_iter().for_each(|watched| app.follow(watched, take)));
+    }
+
+    /// Goes on in a new session with the present options, in this conversation or the one with the id `other`.
+    pub fn restart(&mut self, other: Option<String>) {
+        let (settings, state) = (self.session.settings(), self.session.state());
+        let is_saved = Saved::list(&settings.paths).iter().any(|saved| saved.id == state.id);
+        let mut options = Options { mode: Some(state.mode), ..self.options.clone() };
+        let replays = other.is_some();
+        options.resume = other.or(is_saved.then_some(state.id)).map(Resume::Id);
+        if !replays {
+            (options.fork, options.session_id) = (false, None);
+        }
+        let old = self.session.clone();
+        self.spawn(async move { old.close().await }, move |app, ()| {
+            match Session::start((*settings).clone(), options) {
+                Ok((session, events)) => {
+                    if !replays {
+                        session.take_replay();
+                    }
+                    app.tasks.clear();
+                    (app.session, app.events, app.transcript.turn) = (Rc::new(session), events, None);
+                    app.follow_session();
+                }
+                Err(error) => {
+                    app.transcript.error(&error.to_string());
+                    app.exit = Some(1);
+                }
+            }
+        });
+        self.first_prompt_due = None;
+    }
+
+    /// Opens what waits to be asked, and returns when to look again if nothing else happens.
+    fn advance(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        self.close_settled(&mut Context::from_waker(Waker::noop()));
+        let pause = Some(self.typed_at + TYPING_PAUSE).filter(|&pause| pause > now && !self.composer.is_empty());
+        if pause.is_none()
+            && !self.dialogs.iter().any(|dialog| dialog.is_unasked)
+            && let Some(dialog) = self.next_question()
+        {
+            self.open(Dialog { deaf_until: Some(now + DEAF_TIME), is_unasked: true, ..dialog });
+        }
+        let mut due = vec![pause];
+        if let Some(dialog) = self.dialogs.last_mut() {
+            dialog.deaf_until.take_if(|until| *until <= now);
+            due.push(dialog.deaf_until);
+            due.push(matches!(&dialog.kind, Kind::Menu(menu) if menu.ticks).then(|| now + TICK));
+        } else if self.first_prompt.is_some() {
+            let latest = *self.first_prompt_due.get_or_insert(now + FIRST_PROMPT_PATIENCE);
+            let is_starting =
+                self.session.host().catalog().servers.iter().any(|server| server.status == Status::Starting);
+            if let Some(prompt) = self.first_prompt.take_if(|_| !is_starting || latest <= now) {
+                self.waiting.retain(|waiting| *waiting != prompt);
+                self.run_line(prompt, false);
+            }
+            due.push(Some(latest));
+        } else if self.transcript.turn.is_some() {
+            due.push(Some(now + TICK));
+        }
+        self.refresh_ticking();
+        due.into_iter().flatten().min()
+    }
+
+    fn next_question(&mut self) -> Option<Dialog> {
+        if let Some(dialog) = trust::next(self) {
+            return Some(dialog);
+        }
+        if self.asked.insert("the model".into()) && self.session.check_model().is_err() {
+            return Some(model::setup(self));
+        }
+        if std::mem::take(&mut self.picks_conversation) {
+            return Some(pickers::conversations(self, true));
+        }
+        while let Some(question) = self.questions.pop_front() {
+            let dialog = questions::dialog(question, self);
+            if let Some(dialog) = dialog.filter(|dialog| !dialog.is_settled(&mut Context::from_waker(Waker::noop()))) {
+                return Some(dialog);
+            }
+        }
+        None
+    }
+
+    fn draw(&mut self) -> std::io::Result<()> {
+        let room = self.terminal.room();
+        self.transcript.width = room.width;
+        let finished = self.transcript.take_finished(false);
+        let mut view = View::default();
+        let bottom = match self.dialogs.last_mut() {
+            Some(dialog) => dialog.view(room),
+            None => {
+                let mut bottom = self.composer.view(room);
+                let hint = self.hint.as_ref().map(|(hint, _)| hint.as_str());
+                let hint = hint.or((!self.questions.is_empty()).then_some("A question waits for you to stop typing"));
+                bottom.rows.extend(match self.composer.suggestions(room) {
+                    _ if self.shows_keys => KEYS.lines().map(|keys| line("  ", PLAIN).with(keys, DIM)).collect(),
+                    suggestions if !suggestions.is_empty() => suggestions,
+                    _ => footer(&self.folder, &self.state, &self.catalog, hint, room.width),
+                });
+                view.rows = self.transcript.status();
+                let is_held_up = self.transcript.turn.is_some() || self.first_prompt.is_some();
+                let waiting = self.waiting.iter().filter(|_| is_held_up).take(3);
+                view.rows.extend(
+                    waiting.map(|text| line("  ↳ ", DIM).with(qwen_platform::text::summary(text, room.width), DIM)),
+                );
+                bottom
+            }
+        };
+        let spare = room.height.saturating_sub(view.rows.len() + bottom.rows.len() + 1);
+        view.rows.splice(0..0, self.transcript.live(spare));
+        view.rows.push(Line::default());
+        view.append(bottom);
+        self.terminal.draw(&finished, view)
+    }
+
+    fn say_goodbye(&mut self) {
+        self.transcript.end_answer();
+        let state = self.session.state();
+        if state.requests > 0 && Saved::list(&self.session.settings().paths).iter().any(|saved| saved.id == state.id) {
+            self.transcript.write([Line::default(), line(format!("To go on: qwen --resume {}", state.id), DIM)]);
+        }
+        self.terminal.draw(&self.transcript.take_finished(true), View::default()).ok();
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.transcript.turn.is_some() || !self.waiting.is_empty()
+    }
+
+    pub fn spawn<T: 'static>(
+        &mut self,
+        work: impl Future<Output = T> + 'static,
+        then: impl FnOnce(&mut Self, T) + 'static,
+    ) {
+        self.tasks.push(work.map(|outcome| Box::new(move |app: &mut Self| then(app, outcome)) as Then).boxed_local());
+    }
+
+    /// As [`Self::spawn`], with a dialog that shows `status` meanwhile, and in which Esc cancels the work.
+    pub fn wait<T: 'static>(
+        &mut self,
+        title: &str,
+        status: Rc<RefCell<String>>,
+        work: impl Future<Output = T> + 'static,
+        then: impl FnOnce(&mut Self, T) + 'static,
+    ) {
+        let ((sender, closed), title) = (oneshot::channel::<()>(), title.to_owned());
+        let page = move |_: &Session| Page {
+            escape: Some("cancel"),
+            ..Page::new(&title, lines(&status.borrow(), DIM), Vec::new())
+        };
+        let mut menu = Menu::live(&self.session, page);
+        menu.ticks = true;
+        self.open(Dialog::from(menu).answering(&Reply::new(sender)));
+        let outcome = async move {
+            tokio::select! {
+                outcome = work => Some(outcome),
+                _ = closed => None,
+            }
+        };
+        self.spawn(outcome, |app, outcome| {
+            app.close_settled(&mut Context::from_waker(Waker::noop()));
+            if let Some(outcome) = outcome {
+                then(app, outcome);
+            }
+        });
+    }
+
+    pub fn open(&mut self, dialog: impl Into<Dialog>) {
+        self.dialogs.push(dialog.into());
+    }
+
+    pub fn close(&mut self) {
+        self.dialogs.pop();
+    }
+
+    /// Closes all but the questions that wait for an answer.
+    pub fn close_all(&mut self) {
+        self.dialogs.retain(|dialog| dialog.question.is_some());
+    }
+
+    fn close_settled(&mut self, context: &mut Context) -> bool {
+        let before = self.dialogs.len();
+        self.dialogs.retain(|dialog| !dialog.is_settled(context));
+        self.dialogs.len() < before
+    }
+
+    fn refresh_dialogs(&mut self) {
+        for dialog in &mut self.dialogs {
+            if let Kind::Menu(menu) = &mut dialog.kind {
+                menu.refresh(&self.session);
+            }
+        }
+    }
+
+    fn refresh_ticking(&mut self) {
+        if let Some(Dialog { kind: Kind::Menu(menu @ Menu { ticks: true, .. }), .. }) = self.dialogs.last_mut() {
+            menu.refresh(&self.session);
+        }
+    }
+
+    /// Shows an error in the open form, where it can be mended, or else in the transcript.
+    pub fn fail(&mut self, error: String) {
+        match self.dialogs.last_mut() {
+            Some(Dialog { kind: Kind::Form(form), question: None, .. }) => form.fail(error),
+            _ => self.transcript.error(&error),
+        }
+    }
+
+    /// Has the session read the settings again after this change to them, or says why it failed.
+    pub fn changed<T>(&mut self, change: Result<T, qwen_core::settings::Error>) -> Option<T> {
+        let outcome = change.map_err(|error| error.to_string()).and_then(|value| self.session.reload().map(|()| value));
+        outcome.map_err(|error| self.fail(error)).ok()
+    }
+}
