@@ -1,6 +1,7 @@
 //! What keys and the interface's own commands do.
 
 use std::io;
+use std::time::Instant;
 
 use qwen_core::mcp::PromptArgumentError;
 use qwen_core::settings::Mode;
@@ -8,7 +9,7 @@ use qwen_core::{CommandInfo, Input, Session};
 use qwen_platform::terminal as system;
 use qwen_platform::text::decode;
 
-use crate::app::App;
+use crate::app::{App, DEAF_TIME, TYPING_PAUSE};
 use crate::composer::complete::find_prompt;
 use crate::dialogs::{mcp, model, pickers, trust};
 use crate::input::{BACK_TAB, ESC, Key, UP};
@@ -57,7 +58,7 @@ impl App {
             ESC | Key::Ctrl('c') if self.is_busy() => self.interrupt(),
             ESC | Key::Ctrl('c') if !self.composer.is_empty() => match key == ESC && !is_repeated {
                 true => self.hint = Some(("Press Esc again to clear".into(), Some(key))),
-                false => drop(self.composer.take(&self.session)),
+                false => drop(self.composer.take(None)),
             },
             Key::Ctrl('c' | 'd') if self.composer.is_empty() && is_repeated => self.exit = Some(0),
             Key::Ctrl(letter @ ('c' | 'd')) if self.composer.is_empty() => {
@@ -83,7 +84,7 @@ impl App {
                 self.send(text, false)
             }
             _ => {
-                self.typed_at = std::time::Instant::now();
+                self.typed_at = Some(Instant::now());
                 if self.composer.key(&key, &self.session) {
                     self.submit(true);
                 }
@@ -94,7 +95,20 @@ impl App {
     }
 
     fn dialog_key(&mut self, key: &Key) {
-        let Some(dialog) = self.dialogs.last_mut().filter(|dialog| dialog.deaf_until.is_none()) else { return };
+        let (Some(dialog), now) = (self.dialogs.last_mut(), Instant::now()) else { return };
+        // Whoever writes a sentence has not seen the question, so neither its digits nor its Enter are an answer.
+        let is_writing = dialog.deaf_until.is_some() && self.typed_at.is_some_and(|typed| now < typed + TYPING_PAUSE);
+        let is_text = matches!(key, Key::Paste(_)) || matches!(key, Key::Char(c) if is_writing || !c.is_ascii_digit());
+        if dialog.is_unasked && is_text && !dialog.takes_text() {
+            (dialog.deaf_until, self.typed_at) = (Some(now + TYPING_PAUSE), Some(now));
+            self.composer.key(key, &self.session);
+            return;
+        }
+        if let Some(until) = &mut dialog.deaf_until {
+            *until = (now + DEAF_TIME).max(*until);
+            return;
+        }
+        self.typed_at = (!dialog.is_unasked && dialog.question.is_none()).then_some(now);
         let action = match *key {
             ESC | Key::Ctrl('c') => {
                 let action = dialog.on_escape.clone();
@@ -107,7 +121,8 @@ impl App {
     }
 
     fn submit(&mut self, steers: bool) {
-        let text = self.composer.take(&self.session);
+        let text = self.composer.take(Some(&self.session));
+        self.typed_at = None;
         self.run_line(text, steers);
     }
 

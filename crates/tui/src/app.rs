@@ -22,7 +22,7 @@ use crate::composer::{Composer, History};
 use crate::dialogs::{Dialog, Kind, Menu, Page, Reply, model, pickers, questions, trust};
 use crate::footer::{announce, footer};
 use crate::input::{Key, Keyboard};
-use crate::line::{ACCENT, BOLD, DIM, Line, PLAIN, View, line, lines};
+use crate::line::{DIM, Line, PLAIN, View, line, lines};
 use crate::terminal::{Terminal, catch_panics};
 use crate::transcript::{TICK, Transcript};
 
@@ -31,8 +31,8 @@ const FRAME: Duration = Duration::from_millis(8);
 /// The most time that events may take before keys and the screen get their turn.
 const EVENT_BUDGET: Duration = Duration::from_millis(3);
 /// A question waits for such a pause in the typing, and then takes no keys for a moment.
-const TYPING_PAUSE: Duration = Duration::from_millis(1000);
-const DEAF_TIME: Duration = Duration::from_millis(300);
+pub const TYPING_PAUSE: Duration = Duration::from_millis(1000);
+pub const DEAF_TIME: Duration = Duration::from_millis(300);
 /// How long the prompt of `-i` waits for servers that are starting.
 const FIRST_PROMPT_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -65,7 +65,7 @@ pub struct App {
 
     pub transcript: Transcript,
     pub composer: Composer,
-    pub typed_at: Instant,
+    pub typed_at: Option<Instant>,
     /// What stands in the footer until the next key, with the key that it asks for again.
     pub hint: Option<(String, Option<Key>)>,
     pub shows_keys: bool,
@@ -76,11 +76,12 @@ pub struct App {
 
     pub dialogs: Vec<Dialog>,
     questions: VecDeque<Question>,
-    /// What has been asked about the folder, its servers and the model, so that it is asked once.
+    /// What has been asked or shown that must not come up twice.
     pub asked: HashSet<String>,
     picks_conversation: bool,
     pub first_prompt: Option<String>,
     first_prompt_due: Option<Instant>,
+    is_restarting: bool,
 }
 
 /// Runs the interface until the user leaves, and returns the exit code.
@@ -113,7 +114,7 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
         exit: None,
         tasks: FuturesUnordered::new(),
         composer: Composer::new(history),
-        typed_at: Instant::now(),
+        typed_at: None,
         hint: None,
         shows_keys: false,
         waiting: opening.prompt.iter().cloned().collect(),
@@ -125,8 +126,9 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
         picks_conversation: opening.picks_conversation,
         first_prompt: opening.prompt,
         first_prompt_due: None,
+        is_restarting: false,
     };
-    app.transcript.write([line("qwen-rs", ACCENT | BOLD).with(concat!(" ", env!("CARGO_PKG_VERSION")), DIM)]);
+
     app.follow_session();
     let outcome = app.serve(&mut panics).await;
     app.say_goodbye();
@@ -211,6 +213,7 @@ impl App {
                 self.hint = self.failed.as_ref().map(|_| ("Press Ctrl+Y to try again".into(), None));
                 self.composer.forget_files();
             }
+            Event::Reset => drop(self.terminal.clear()),
             _ => {}
         }
         match event {
@@ -255,6 +258,7 @@ impl App {
                         session.take_replay();
                     }
                     app.tasks.clear();
+                    app.is_restarting = false;
                     (app.session, app.events, app.transcript.turn) = (Rc::new(session), events, None);
                     app.follow_session();
                 }
@@ -264,26 +268,28 @@ impl App {
                 }
             }
         });
-        self.first_prompt_due = None;
+        self.is_restarting = true;
     }
 
     /// Opens what waits to be asked, and returns when to look again if nothing else happens.
     fn advance(&mut self) -> Option<Instant> {
         let now = Instant::now();
         self.close_settled(&mut Context::from_waker(Waker::noop()));
-        let pause = Some(self.typed_at + TYPING_PAUSE).filter(|&pause| pause > now && !self.composer.is_empty());
+        let is_at_work = !self.composer.is_empty() || !self.dialogs.is_empty();
+        let pause = self.typed_at.map(|typed| typed + TYPING_PAUSE).filter(|&pause| pause > now && is_at_work);
         if pause.is_none()
             && !self.dialogs.iter().any(|dialog| dialog.is_unasked)
             && let Some(dialog) = self.next_question()
         {
             self.open(Dialog { deaf_until: Some(now + DEAF_TIME), is_unasked: true, ..dialog });
         }
-        let mut due = vec![pause];
+        self.transcript.hold(self.dialogs.iter().any(|dialog| dialog.is_unasked && dialog.question.is_some()));
+        let mut due = vec![pause, self.transcript.is_animated().then(|| now + TICK)];
         if let Some(dialog) = self.dialogs.last_mut() {
             dialog.deaf_until.take_if(|until| *until <= now);
             due.push(dialog.deaf_until);
             due.push(matches!(&dialog.kind, Kind::Menu(menu) if menu.ticks).then(|| now + TICK));
-        } else if self.first_prompt.is_some() {
+        } else if self.first_prompt.is_some() && !self.is_restarting {
             let latest = *self.first_prompt_due.get_or_insert(now + FIRST_PROMPT_PATIENCE);
             let is_starting =
                 self.session.host().catalog().servers.iter().any(|server| server.status == Status::Starting);
@@ -292,8 +298,6 @@ impl App {
                 self.run_line(prompt, false);
             }
             due.push(Some(latest));
-        } else if self.transcript.turn.is_some() {
-            due.push(Some(now + TICK));
         }
         self.refresh_ticking();
         due.into_iter().flatten().min()

@@ -24,10 +24,13 @@ pub fn footer(folder: &str, state: &State, catalog: &Catalog, hint: Option<&str>
     let (pill, mut folder) = (pill(catalog), line(folder, DIM));
     let room = width.saturating_sub(facts.width() + 5);
     if folder.width() > room.saturating_sub(pill.width() + 2) {
-        folder = line(folder.text().rsplit(['/', '\\']).next().unwrap_or_default(), DIM).cut(room.max(8));
+        folder = line(folder.text().rsplit(['/', '\\']).next().unwrap_or_default(), DIM).cut(room.max(1));
     }
     let left =
-        line("  ", PLAIN).join(hint.map_or_else(|| folder.with(" · ", DIM).join(facts), |hint| line(hint, PLAIN)));
+        line("  ", PLAIN).join(hint.map_or_else(
+            || if room < 4 { facts } else { folder.with(" · ", DIM).join(facts) },
+            |hint| line(hint, PLAIN),
+        ));
     let start = width.saturating_sub(pill.width());
     match () {
         () if pill.is_empty() => vec![left],

@@ -166,6 +166,21 @@ impl Line {
         short
     }
 
+    /// As [`Self::cut`], but a path or an address loses its middle, since its end tells it from others.
+    pub fn shorten(self, width: usize) -> Self {
+        let [(text, style)] = self.spans.as_slice() else { return self.cut(width) };
+        if self.width() <= width || !text.trim_start_matches('/').contains('/') || text.contains(' ') {
+            return self.cut(width);
+        }
+        let mut used = 0;
+        let fitting = text.grapheme_indices(true).rev().take_while(|(_, grapheme)| {
+            used += grapheme.width();
+            used <= width * 2 / 3
+        });
+        let end = line(&text[fitting.last().map_or(text.len(), |(place, _)| place)..], *style);
+        self.cut(width - end.width()).join(end)
+    }
+
     /// Rows of at most `width` cells, broken between words or wide characters where that can be done.
     pub fn wrap(self, width: usize) -> Vec<Self> {
         if self.width() <= width {

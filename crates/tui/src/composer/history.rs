@@ -40,9 +40,11 @@ impl History {
         })
     }
 
-    pub fn add(&mut self, text: &str, settings: &Settings) {
+    /// With no `settings`, which name the secrets to mask, it is remembered only until the exit.
+    pub fn add(&mut self, text: &str, settings: Option<&Settings>) {
         // A history that cannot be saved is no reason to hold up the prompt.
-        let is_saved = self.saves && text.len() <= MAX_ENTRY && self.save(text, settings).is_ok();
+        let is_saved =
+            self.saves && text.len() <= MAX_ENTRY && settings.is_some_and(|settings| self.save(text, settings).is_ok());
         if (!is_saved || self.entries.is_some()) && self.entries().last().is_none_or(|last| last != text) {
             self.entries().push(text.into());
         }

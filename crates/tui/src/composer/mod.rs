@@ -91,11 +91,11 @@ impl Composer {
         self.suggest(session);
     }
 
-    /// Empties the composer into the history.
-    pub fn take(&mut self, session: &Session) -> String {
+    /// Empties the composer into the history. Text that goes to no session is not saved.
+    pub fn take(&mut self, session: Option<&Session>) -> String {
         let text = self.text().trim_end().to_owned();
         if !text.is_empty() {
-            self.history.add(&text, &session.settings());
+            self.history.add(&text, session.map(Session::settings).as_deref());
         }
         (self.editor, self.recalled, self.pastes) = Default::default();
         self.set("");
@@ -267,7 +267,11 @@ impl Composer {
         let row = |(place, one): (usize, &complete::Suggestion)| {
             let (mark, style) = if self.highlighted() == Some(place) { ("› ", ACCENT | BOLD) } else { ("  ", PLAIN) };
             let label = line(&one.label, style);
-            let label = if one.detail.is_empty() { label } else { label.cut(column).pad(column + 2) };
+            let label = if one.detail.is_empty() {
+                label.shorten(room.width.saturating_sub(2))
+            } else {
+                label.shorten(column).pad(column + 2)
+            };
             line(mark, style).join(label).with(&one.detail, DIM)
         };
         let more = found.len().saturating_sub(first + height);

@@ -201,7 +201,7 @@ impl Form {
     pub fn view(&mut self, room: Size) -> (View, String) {
         let label = |entry: &Entry| {
             line(&entry.field.label, PLAIN)
-                .cut(room.width / 3)
+                .cut(room.width * 4 / 9)
                 .with(if entry.field.required { "*" } else { "" }, ACCENT)
         };
         let column = self.entries.iter().map(|entry| label(entry).width()).max().unwrap_or(0) + 2;
@@ -223,7 +223,7 @@ impl Form {
         }
         let entry = self.entries.get(self.focus);
         let about =
-            entry.map(|entry| &entry.field).map(|field| match line(&field.label, PLAIN).width() > room.width / 3 {
+            entry.map(|entry| &entry.field).map(|field| match line(&field.label, PLAIN).width() > room.width * 4 / 9 {
                 true => format!("{}: {}", field.label, field.description),
                 false => field.description.clone(),
             });

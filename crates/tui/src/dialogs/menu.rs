@@ -17,6 +17,8 @@ const MAX_CHOICE_ROWS: usize = 14;
 pub struct Page {
     pub title: Line,
     pub body: Vec<Line>,
+    /// Stays in sight while the body scrolls.
+    pub note: Line,
     pub items: Vec<Item>,
     /// Whether typing filters the items. Otherwise they have numbers.
     pub filters: bool,
@@ -95,6 +97,10 @@ impl Menu {
         self.selected = same.unwrap_or(self.selected);
     }
 
+    pub fn filters(&self) -> bool {
+        self.page.filters
+    }
+
     fn show(&mut self, mut page: Page) {
         self.pane.set(std::mem::take(&mut page.body));
         self.page = page;
@@ -163,8 +169,9 @@ impl Menu {
             view.caret = Some((view.rows.len(), row.width().min(room.width)));
             view.rows.push(row);
         }
-        let spare = room.height.saturating_sub(view.rows.len() + choices.len() + 2);
-        for part in [self.pane.view(room.width, spare), choices] {
+        let note = if self.page.note.is_empty() { Vec::new() } else { self.page.note.clone().wrap(room.width) };
+        let spare = room.height.saturating_sub(view.rows.len() + note.len() + choices.len() + 2 + note.len().min(1));
+        for part in [self.pane.view(room.width, spare), note, choices] {
             view.rows.extend((!part.is_empty()).then(Line::default));
             view.rows.extend(part);
         }
@@ -192,7 +199,7 @@ impl Menu {
             let (mark, style) = if place == self.selected { ("› ", ACCENT | BOLD) } else { ("  ", PLAIN) };
             let number = if self.page.filters { String::new() } else { format!("{}. ", place + 1) };
             let label = item.label.clone().styled(style);
-            let label = if item.detail.is_empty() { label } else { label.cut(column).pad(column + 2) };
+            let label = if item.detail.is_empty() { label } else { label.shorten(column).pad(column + 2) };
             line(mark, style).with(number, DIM).join(label).join(item.detail.clone())
         };
         let place =

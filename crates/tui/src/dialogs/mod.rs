@@ -76,6 +76,10 @@ impl Dialog {
         self.question.as_ref().is_some_and(|question| question.poll_settled(context).is_ready())
     }
 
+    pub fn takes_text(&self) -> bool {
+        !matches!(&self.kind, Kind::Menu(menu) if !menu.filters())
+    }
+
     pub fn key(&mut self, key: &Key) -> Option<Action> {
         match &mut self.kind {
             Kind::Menu(menu) => menu.key(key),

@@ -40,9 +40,10 @@ fn approval(Approval { call, change, reason, rules, reply }: Approval, app: &App
     if let Some(reason) = reason {
         body.splice(0..0, marked(line("! ", YELLOW), lines(&reason, PLAIN)).into_iter().chain([Line::default()]));
     }
+    let mut note = Line::default();
     let mut items = vec![Item::new("Yes, once", reply.giving(Decision::Once))];
     if !rules.is_empty() {
-        body.extend([Line::default(), line(format!("\"Always\" allows {}", exact(&rules.join(", "))), DIM)]);
+        note = line(format!("\"Always\" allows {}", exact(&rules.join(", "))), DIM);
         let in_project = Item::new("Yes, always in this project", reply.giving(Decision::Always(Scope::Project)));
         items.extend(paths.project_settings().map(|_| in_project));
         items.push(Item::new("Yes, always for me", reply.giving(Decision::Always(Scope::User))));
@@ -64,7 +65,7 @@ fn approval(Approval { call, change, reason, rules, reply }: Approval, app: &App
         });
         app.open(Dialog::from(form).answering(&asked));
     }));
-    let page = Page { escape: Some("refuse and stop"), ..Page::new(title, body, items) };
+    let page = Page { escape: Some("refuse and stop"), note, ..Page::new(title, body, items) };
     Dialog::from(page).answering(&reply).on_escape(move |app| refuse(app, ""))
 }
 
@@ -121,7 +122,9 @@ fn server(mcp::Ask { server, question, reply }: mcp::Ask, app: &mut App) -> Opti
             .into()
         }
         mcp::Question::Login { url, note } => {
-            show_address(app, &format!("To log in to {server}, open this address:"), &url);
+            if app.asked.insert(url.clone()) {
+                show_address(app, &format!("To log in to {server}, open this address:"), &url);
+            }
             let mut body =
                 lines("Finish in the browser. If it is on another machine, paste the address that it ends on.", PLAIN);
             body.extend(note.map(|note| line(note, YELLOW)));

@@ -6,6 +6,8 @@ use super::{Dialog, Item, Page};
 use crate::app::App;
 use crate::line::{BOLD, CYAN, DIM, Line, PLAIN, line, lines, marked};
 
+use crate::transcript::calls::exact;
+
 /// The next thing to ask that has not been asked in this run.
 pub fn next(app: &mut App) -> Option<Dialog> {
     let settings = app.session.settings();
@@ -21,7 +23,7 @@ pub fn next(app: &mut App) -> Option<Dialog> {
 
 fn entry(definition: &Definition, settings: &Settings) -> Vec<Line> {
     let file = definition.file.as_ref().map(|file| settings.paths.short(file)).unwrap_or_default();
-    let mut rows = vec![line(definition.target(), CYAN)];
+    let mut rows = vec![line(exact(&definition.target()), CYAN)];
     let shown = definition.shown_entry();
     let others =
         shown.as_object().into_iter().flatten().filter(|(key, _)| !["command", "args"].contains(&key.as_str()));

@@ -50,17 +50,18 @@ impl Running {
         self.earlier += self.inner.drain(..self.inner.len().saturating_sub(INNER_CALLS)).count();
     }
 
-    fn top(&self, mark: Line, width: usize) -> Vec<Line> {
-        let elapsed = self.started.elapsed();
+    fn top(&self, mark: Line, now: Instant, width: usize) -> Vec<Line> {
+        let elapsed = now.saturating_duration_since(self.started);
         let time = if elapsed.as_secs() > 0 { format!("  {}", duration(elapsed)) } else { String::new() };
         let head = mark.join(heading(&self.call)).cut(width.saturating_sub(time.len())).with(time, DIM);
         let earlier = (self.earlier > 0).then(|| line(format!("  … {}", count(self.earlier, "earlier call")), DIM));
         [head].into_iter().chain(earlier).chain(self.inner.iter().map(|call| call.clone().cut(width))).collect()
     }
 
-    pub fn view(&self, spinner: &str, width: usize) -> Vec<Line> {
+    pub fn view(&self, spinner: &str, held: Option<Instant>, width: usize) -> Vec<Line> {
         let indent = if self.call.parent.is_some() { "  " } else { "" };
-        let mut rows = self.top(line(format!("{indent}{spinner} "), ACCENT), width);
+        let mark = line(format!("{indent}{} ", held.map_or(spinner, |_| "?")), ACCENT);
+        let mut rows = self.top(mark, held.unwrap_or_else(Instant::now), width);
         let mut body: Vec<_> =
             self.output.lines().rev().take(LIVE_OUTPUT_ROWS).map(|text| line(last_state(text), DIM)).collect();
         body.reverse();
@@ -92,13 +93,16 @@ impl Running {
                     let text = last_state(text);
                     line(&text[..text.floor_char_boundary(4 * rows_each * room)], style).cut(rows_each * room)
                 };
-                (text.lines().take(limit).map(row).collect(), text.lines().count())
+                let shown = || text.lines().filter(|text| is_own || !text.trim().is_empty());
+                let total = shown().count();
+                (shown().take(if total == limit + 1 { total } else { limit }).map(row).collect(), total)
             }
         };
         let more = total.saturating_sub(body.len());
         let more = (more > 0).then(|| line(format!("… {} (Ctrl+O)", count(more, "more line")), DIM));
-        let mut rows = self.top(mark(outcome.status), width);
-        rows.extend(marked(line("  └ ", DIM), wrap_all(body.into_iter().chain(more), room)));
+        let mut rows = self.top(mark(outcome.status), Instant::now(), width);
+        let lead = if outcome.display.is_some() { "    " } else { "  └ " };
+        rows.extend(marked(line(lead, DIM), wrap_all(body.into_iter().chain(more), room)));
         rows
     }
 }
@@ -129,7 +133,12 @@ fn mark(status: ToolStatus) -> Line {
 pub fn heading(call: &ToolUse) -> Line {
     let name = match (&call.kind, call.name.as_str()) {
         (ToolKind::Mcp { server, tool }, _) => {
-            return line(server, CYAN).with(" › ", DIM).with(tool, BOLD).with(" ", PLAIN).with(&call.title, DIM);
+            let argument = |(name, value): (&String, &serde_json::Value)| match value.as_str() {
+                Some(text) => format!("  {name}: {}", summary(text, 200)),
+                None => format!("  {name}: {}", summary(&value.to_string(), 200)),
+            };
+            let arguments: String = call.arguments.as_object().into_iter().flatten().take(10).map(argument).collect();
+            return line(server, CYAN).with(" › ", DIM).with(tool, BOLD).with(arguments, DIM);
         }
         (_, "run_shell_command") => "Shell",
         (_, "read_file" | "read_mcp_resource") => "Read",
@@ -144,7 +153,7 @@ pub fn heading(call: &ToolUse) -> Line {
         (_, "run_code") => "Program",
         (_, other) => other,
     };
-    line(name, BOLD).with(" ", PLAIN).with(&call.title, PLAIN)
+    line(name, BOLD).with(format!(" {}", exact(&call.title)).trim_end(), PLAIN)
 }
 
 fn bar(progress: &mcp::Progress) -> Line {

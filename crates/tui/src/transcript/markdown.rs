@@ -124,18 +124,43 @@ fn block(source: &str, width: usize) -> Vec<Line> {
     lead.hang_with(hang).join(inline(text.trim_start(), style)).wrap(width)
 }
 
+/// Neither a space nor punctuation, and in no real text.
+const PAD: &str = "\u{fdd0}";
+
+/// CommonMark sees no bold in `**注意：**这里`, since it expects a space beside punctuation.
+fn pad_chinese_bold(text: &str) -> String {
+    let is_mark = |c: char| "，。、；：！？（）【】「」『』《》“”".contains(c);
+    let (mut parts, mut padded) = (text.split("**"), String::new());
+    padded.extend(parts.next());
+    for part in parts {
+        match (padded.chars().next_back(), part.chars().next()) {
+            (Some(before), Some(after)) if is_mark(before) && after.is_alphanumeric() => {
+                padded.extend([PAD, "**", part])
+            }
+            (Some(before), Some(after)) if before.is_alphanumeric() && is_mark(after) => {
+                padded.extend(["**", PAD, part])
+            }
+            _ => padded.extend(["**", part]),
+        }
+    }
+    padded
+}
+
 pub fn inline(text: &str, base: Style) -> Line {
     // A word in front keeps the parser from seeing the start of a block.
     const GUARD: &str = "x ";
-    let source = format!("{GUARD}{text}");
+    let source = format!("{GUARD}{}", pad_chinese_bold(text));
     let (mut out, mut styles, mut links) = (Line::default(), vec![base], Vec::new());
     for (event, range) in Parser::new_ext(&source, Options::ENABLE_STRIKETHROUGH).into_offset_iter() {
         let style = styles.last().copied().unwrap_or(base);
         match event {
-            Event::Text(text) if range.start == 0 => out.push(text.get(GUARD.len()..).unwrap_or_default(), style),
+            Event::Text(text) => {
+                let text = text.get(if range.start == 0 { GUARD.len() } else { 0 }..).unwrap_or_default();
+                out.push(&text.replace(PAD, ""), style);
+            }
             Event::InlineHtml(tag) if tag.starts_with("<br") => out.push(" ", style),
-            Event::Text(text) | Event::InlineHtml(text) | Event::Html(text) => out.push(&text, style),
-            Event::Code(code) => out.push(&code, style | CYAN),
+            Event::InlineHtml(text) | Event::Html(text) => out.push(&text.replace(PAD, ""), style),
+            Event::Code(code) => out.push(&code.replace(PAD, ""), style | CYAN),
             Event::Start(tag) => styles.push(match tag {
                 Tag::Emphasis => style | ITALIC,
                 Tag::Strong => style | BOLD,

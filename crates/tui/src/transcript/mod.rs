@@ -41,6 +41,8 @@ pub struct Transcript {
     calls: Vec<Running>,
     /// When the running turn began.
     pub turn: Option<Instant>,
+    /// Since when the calls have waited for the user.
+    held: Option<Instant>,
     activity: Activity,
     is_own_command: bool,
     pub last_answer: String,
@@ -89,7 +91,8 @@ enum Activity {
 
 impl Transcript {
     pub fn new(width: usize, colours: bool) -> Self {
-        Self { width, colours, ..Self::default() }
+        let banner = line("qwen-rs", ACCENT | BOLD).with(concat!(" ", env!("CARGO_PKG_VERSION")), DIM);
+        Self { width, colours, queue: [(banner, None)].into(), ..Self::default() }
     }
 
     /// Adds rows as they are.
@@ -185,10 +188,7 @@ impl Transcript {
             Event::ToolFinished(outcome) => self.finish_call(&outcome),
             Event::Output(text) => self.say(&text),
             Event::Activity(text) => self.activity = Activity::Named(text),
-            Event::Reset => {
-                (self.last_answer, self.details) = Default::default();
-                self.block(Line::default(), vec![line("─".repeat(self.width), DIM)]);
-            }
+            Event::Reset => *self = Self { turn: self.turn, ..Self::new(self.width, self.colours) },
             Event::TurnEnded(outcome) => {
                 self.end_answer();
                 self.turn = None;
@@ -203,7 +203,20 @@ impl Transcript {
         }
     }
 
-    pub fn running(&mut self, id: &str) -> Option<&mut Running> {
+    /// The time that the user takes to answer does not count as a call's.
+    pub fn hold(&mut self, is_asking: bool) {
+        if is_asking {
+            self.held.get_or_insert_with(Instant::now);
+        } else if let Some(since) = self.held.take() {
+            self.calls.iter_mut().for_each(|call| call.started += since.max(call.started).elapsed());
+        }
+    }
+
+    pub fn is_animated(&self) -> bool {
+        self.turn.is_some() && self.held.is_none()
+    }
+
+    fn running(&mut self, id: &str) -> Option<&mut Running> {
         self.calls.iter_mut().find(|running| running.call.id == id)
     }
 
@@ -303,7 +316,8 @@ impl Transcript {
 
     /// The last `height` rows of what still changes.
     pub fn live(&self, height: usize) -> Vec<Line> {
-        let waiting = self.queue.iter().skip(self.queue.len().saturating_sub(height));
+        // A line that waits for its colours must not blink out. A backlog is a moment away, and would only add height.
+        let waiting = self.queue.iter().filter(|_| self.queue.len() <= 3);
         let mut rows: Vec<_> =
             waiting.map(|(row, code)| row.clone().with(code.as_deref().unwrap_or_default(), PLAIN)).collect();
         if let Some(Answer { markdown, layout }) = &self.answer {
@@ -319,7 +333,7 @@ impl Transcript {
         }
         for running in self.calls.iter().take(SHOWN_CALLS) {
             rows.extend(running.call.parent.is_none().then(Line::default));
-            rows.extend(running.view(self.spinner(), self.width));
+            rows.extend(running.view(self.spinner(), self.held, self.width));
         }
         let more = self.calls.len().saturating_sub(SHOWN_CALLS);
         rows.extend((more > 0).then(|| line(format!("  … {}", count(more, "more call")), DIM)));
