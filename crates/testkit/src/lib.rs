@@ -3,6 +3,7 @@
 pub mod http;
 pub mod mcp;
 pub mod model;
+pub mod picture;
 pub mod pty;
 mod sandbox;
 

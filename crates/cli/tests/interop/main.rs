@@ -6,3 +6,5 @@ mod manual;
 mod mcp_servers;
 mod oauth;
 mod programs;
+#[cfg(unix)]
+mod tui;

@@ -26,3 +26,5 @@ mod scene;
 mod settings;
 mod stream_json;
 mod trust;
+#[cfg(unix)]
+mod tui;

@@ -1,0 +1,138 @@
+//! Discovery, the pill and `/mcp`.
+
+use qwen_testkit::mcp::{Issuer, Mock, follow_redirects};
+use qwen_testkit::pty::{DOWN, ENTER, ESC, Terminal};
+use serde_json::json;
+
+use super::{CHOOSING, READY, chat, open, settled};
+use crate::scene::{has, lacks, scene, signal};
+
+#[test]
+fn a_hung_server_holds_up_nothing_and_a_failed_one_says_why() {
+    let (sandbox, model) = chat([]);
+    let hung = json!([{"waitFor": sandbox.path("go")}, {"stderr": "Error: no database\n"}, {"exit": 3}]);
+    let (good, hung) = (Mock::new().echo().stdio(&sandbox), Mock::new().on("initialize", hung).stdio(&sandbox));
+    sandbox.settings(
+        json!({"mcpServers": {"good": good.entry(), "hung": hung.entry_with(json!({"discoveryTimeoutMs": 600_000}))}}),
+    );
+    let terminal = Terminal::open(&sandbox, &[]);
+    snapshot!("discovery", terminal.see("1/2 MCP servers ready").press("early").see("> early").screen());
+    lacks(&terminal.raw(), "\x1b[6n");
+    settled(terminal.press(ENTER), "● done");
+    assert!(model.last().tool_names().contains(&"mcp__good__echo"));
+
+    terminal.enter("/mcp").see("◌ starting");
+    sandbox.write("go", "");
+    snapshot!("servers", terminal.see("✗ failed").screen());
+    terminal
+        .press(DOWN)
+        .press(ENTER)
+        .see("Stderr     Error: no database")
+        .press("1")
+        .see("Log of hung")
+        .see("no database");
+    terminal.press(ESC.repeat(3)).see("1 MCP server failed · /mcp");
+}
+
+#[test]
+fn the_legacy_switch_shows_nothing_until_every_server_is_up() {
+    let (mut sandbox, _model) = chat([]);
+    let slow = Mock::new().echo().on("initialize", json!({"waitFor": sandbox.path("go")})).stdio(&sandbox);
+    sandbox.set("QWEN_CODE_LEGACY_MCP_BLOCKING", "1").settings(json!({"mcpServers": {"slow": slow.entry()}}));
+    let terminal = Terminal::open(&sandbox, &[]);
+    qwen_testkit::eventually("the handshake", || !slow.received("initialize").is_empty());
+    assert_eq!(terminal.screen(), "");
+    sandbox.write("go", "");
+    lacks(&terminal.see(READY).raw(), "servers ready");
+}
+
+#[test]
+fn a_server_is_browsed_and_managed() {
+    let schema = json!({"type": "object", "properties": {"id": {"type": "string"}}});
+    let mock = Mock::new()
+        .define(json!({"name": "find", "description": "Finds a row", "inputSchema": schema, "annotations": {"readOnlyHint": true}}))
+        .prompt(json!({"name": "review", "description": "Review it"}), json!([]))
+        .resource(json!({"uri": "doc://spec", "name": "Spec", "description": "The rules", "mimeType": "text/plain", "text": "SPEC TEXT"}));
+    let (sandbox, server, _model) = scene(mock, []);
+    let terminal = open(&sandbox, &[]);
+    snapshot!("server", terminal.enter("/mcp").see("1 resource").press(ENTER).see("View tools").screen());
+    snapshot!("tool", terminal.press("1").see("Tools of demo").press(ENTER).see("Input schema").screen());
+    terminal.press(ENTER).see("○ off");
+    assert_eq!(sandbox.read_json("~/.qwen/settings.json")["mcpServers"]["demo"]["excludeTools"], json!(["find"]));
+    terminal.press(ENTER).see("✓ on").press(ESC.repeat(2)).press("2").see("/review  Review it").press(ESC);
+    snapshot!("resource", terminal.press("3").see("Resources of demo").press(ENTER).see("Preview").screen());
+    terminal.press("2").see("SPEC TEXT").press(ESC.repeat(3)).press("5").see("\"demo\" is connected");
+    assert_eq!(server.starts().len(), 2);
+    terminal.see("6. Disable").press("6").see("○ disabled").press("1").see("✓ connected").see("3. View resources");
+    terminal.press("3").press(ENTER).see("Insert the reference").press("1").see("> @demo:doc://spec");
+}
+
+#[test]
+fn a_distrusted_folder_previews_no_resource() {
+    let (sandbox, server, _model) =
+        scene(Mock::new().resource(json!({"uri": "doc://a", "name": "A", "text": "TEXT"})), []);
+    let terminal = open(&sandbox, &[]);
+    terminal
+        .enter("/trust")
+        .see("Do you trust")
+        .press("2")
+        .see("Distrusted")
+        .enter("/mcp")
+        .see("✓ connected · 0 tools, 1 resource");
+    terminal
+        .press(ENTER)
+        .see("1. View resources")
+        .press("1")
+        .press(ENTER)
+        .see("Preview")
+        .press("2")
+        .see("not read in a distrusted folder");
+    assert_eq!(server.received("resources/read").len(), 0);
+}
+
+#[test]
+fn a_restart_and_a_live_reload_are_shown() {
+    let (sandbox, _model) = chat([]);
+    let second_start = json!({"nth": [[], {"waitFor": sandbox.path("go")}]});
+    let server = Mock::new().echo().on("initialize", second_start).stdio(&sandbox);
+    sandbox.settings(json!({"mcpServers": {"demo": server.entry()}}));
+    let terminal = open(&sandbox, &[]);
+    signal(server.starts()[0].pid, "KILL");
+    terminal.see("1 MCP server restarting · /mcp");
+    sandbox.write("go", "");
+    terminal.see("is back");
+    sandbox.settings(json!({"mcpServers": {"other": Mock::new().echo().stdio(&sandbox).entry()}}));
+    snapshot!("restart_and_reload", terminal.see("\"other\" was added").see_no("servers ready").screen());
+}
+
+#[test]
+fn login_takes_a_pasted_address_or_the_browser_and_logout_forgets_it() {
+    let ((sandbox, _model), issuer) = (chat([]), Issuer::default());
+    let server = Mock::new().echo().http_behind(&sandbox, issuer.front());
+    let more = json!({"oauth": {"redirectUri": "http://localhost:0/oauth/callback"}, "discoveryTimeoutMs": 60_000});
+    sandbox.settings(json!({"mcpServers": {"hosted": server.entry_with(more)}}));
+    let terminal = Terminal::start(&sandbox, &sandbox.binary, &[], (600, 50));
+    let address = || {
+        let screen = terminal.see("c to copy").screen();
+        screen.lines().rfind(|row| row.starts_with("http")).unwrap().to_owned()
+    };
+    let redirect = follow_redirects(&address(), 1);
+    has(&terminal.press("c").see("clipboard").raw(), "\x1b]52;c;aHR0cD");
+    terminal
+        .enter("http://localhost/?code=x")
+        .see("not from this login")
+        .see("c to copy")
+        .paste(&redirect)
+        .press(ENTER);
+    terminal.see(READY).enter("/mcp").see("✓ connected · 1 tool").press(ENTER).see("5. Log out");
+    has(&sandbox.read("~/.qwen/mcp-oauth-tokens.json"), "hosted");
+
+    terminal.press("5").see("logged out").see("! needs login").see(CHOOSING);
+    lacks(&std::fs::read_to_string(sandbox.path("~/.qwen/mcp-oauth-tokens.json")).unwrap_or_default(), "hosted");
+    let screen = terminal.screen();
+    terminal.press(screen[..screen.find(". Log in").unwrap()].chars().last().unwrap().to_string());
+    follow_redirects(&address(), 5);
+    terminal.see("logged in").see("✓ connected").see_no("c to copy");
+    assert_eq!(issuer.grants("authorization_code").len(), 2);
+    lacks(&sandbox.read("~/.qwen/qwen-rs/prompt-history.jsonl"), "code=");
+}
