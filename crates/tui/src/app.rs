@@ -15,6 +15,7 @@ use futures::{FutureExt, StreamExt};
 use qwen_core::mcp::{Catalog, Status};
 use qwen_core::settings::Settings;
 use qwen_core::{Event, Options, Question, Resume, Saved, Session, State, Stop, llm};
+use qwen_platform::Env;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::actions::KEYS;
@@ -24,7 +25,7 @@ use crate::footer::{announce, footer};
 use crate::input::{Key, Keyboard};
 use crate::line::{DIM, Line, PLAIN, View, line, lines};
 use crate::terminal::{Terminal, catch_panics};
-use crate::transcript::{TICK, Transcript};
+use crate::transcript::{TICK, Transcript, banner};
 
 /// The least time between frames that no key has caused.
 const FRAME: Duration = Duration::from_millis(8);
@@ -91,14 +92,16 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
     let env = settings.invocation.env.clone();
     let saves = options.record.or(settings.values.general.chat_recording).unwrap_or(true);
     let (history, folder) = (History::new(&settings, saves), settings.paths.short(&settings.paths.cwd));
+    let (mut composer, mut keyboard) = (Composer::new(history), Keyboard::default());
+    let early = (!opening.waits_for_servers).then(|| first_frame(&env, &mut composer, &mut keyboard)).transpose()?;
     let (session, events) = Session::start(settings, options.clone())?;
-    if opening.waits_for_servers {
-        tokio::select! {
-            () = session.host().settled() => {}
+    let (terminal, typed_ahead) = match early {
+        Some(early) => early,
+        None => tokio::select! {
+            () = session.host().settled() => (Terminal::open(&env)?, Vec::new()),
             code = &mut ending => return Ok(code),
-        }
-    }
-    let terminal = Terminal::open(&env)?;
+        },
+    };
     let mut app = App {
         catalog: session.host().catalog(),
         state: session.state(),
@@ -109,11 +112,11 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
         folder,
         transcript: Transcript::new(terminal.room().width, terminal.colours),
         terminal,
-        keyboard: Keyboard::default(),
+        keyboard,
         ending,
         exit: None,
         tasks: FuturesUnordered::new(),
-        composer: Composer::new(history),
+        composer,
         typed_at: None,
         hint: None,
         shows_keys: false,
@@ -130,7 +133,7 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
     };
 
     app.follow_session();
-    let outcome = app.serve(&mut panics).await;
+    let outcome = app.serve(typed_ahead, &mut panics).await;
     app.say_goodbye();
     let session = app.session.clone();
     drop(app);
@@ -138,17 +141,34 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
     Ok(outcome?)
 }
 
+/// Shows the composer with what was typed ahead, before starting servers takes the processors. Returns those keys.
+fn first_frame(env: &Env, composer: &mut Composer, keyboard: &mut Keyboard) -> std::io::Result<(Terminal, Vec<Key>)> {
+    let mut terminal = Terminal::open(env)?;
+    let keys = keyboard.typed_ahead();
+    composer.set(&keys.iter().map_while(|key| if let Key::Char(c) = key { Some(c) } else { None }).collect::<String>());
+    let mut view = View { rows: vec![banner(), Line::default()], caret: None };
+    view.append(composer.view(terminal.room()));
+    composer.set("");
+    terminal.draw(&[], view).map(|()| (terminal, keys))
+}
+
 impl App {
-    async fn serve(&mut self, panics: &mut mpsc::Receiver<String>) -> std::io::Result<u8> {
+    async fn serve(&mut self, mut keys: Vec<Key>, panics: &mut mpsc::Receiver<String>) -> std::io::Result<u8> {
+        // The opening questions come first, so that they can tell these keys from answers.
+        self.advance();
         let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
         loop {
+            for key in keys {
+                self.close_settled(&mut Context::from_waker(Waker::noop()));
+                self.key(key)?;
+            }
             if let Some(code) = self.exit {
                 return Ok(code);
             }
             let mut due = self.advance();
             self.draw()?;
             let (next_frame, mut has_changed) = (Instant::now() + FRAME, false);
-            let keys = std::future::poll_fn(|context| {
+            let next = std::future::poll_fn(|context| {
                 if let Poll::Ready(code) = self.ending.as_mut().poll(context) {
                     self.exit = Some(code);
                     return Poll::Ready(Some(Vec::new()));
@@ -175,11 +195,8 @@ impl App {
                 }
             });
             // With no terminal left, end as its hang-up would have us.
-            let Some(keys) = keys.await else { return Ok(129) };
-            for key in keys {
-                self.close_settled(&mut Context::from_waker(Waker::noop()));
-                self.key(key)?;
-            }
+            let Some(next) = next.await else { return Ok(129) };
+            keys = next;
         }
     }
 
@@ -228,6 +245,7 @@ impl App {
             announce(&app.catalog, &catalog, &mut app.transcript);
             app.catalog = catalog;
             app.refresh_dialogs();
+            app.composer.refresh(&app.session);
         });
         self.follow(self.session.watch_state(), |app, state| app.state = state);
     }

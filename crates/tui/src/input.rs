@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use crossterm::event::{Event, EventStream, KeyCode, KeyEventKind, KeyModifiers};
+use crossterm::event::{self, Event, EventStream, KeyCode, KeyEventKind, KeyModifiers};
 use futures::StreamExt;
 
 /// Text that follows an unmarked paste this closely is more of it.
@@ -42,6 +42,12 @@ impl Keyboard {
         self.events = None;
     }
 
+    /// The keys that are there already.
+    pub fn typed_ahead(&mut self) -> Vec<Key> {
+        let next = || event::poll(Duration::ZERO).ok().filter(|&has_come| has_come).and_then(|_| event::read().ok());
+        self.join_paste(std::iter::from_fn(next).filter_map(key_of).collect())
+    }
+
     /// All the keys that have come, which is none after a resize. `None` if the terminal is gone.
     pub fn poll(&mut self, context: &mut Context) -> Poll<Option<Vec<Key>>> {
         let (mut keys, mut resized) = (Vec::new(), false);
@@ -55,14 +61,18 @@ impl Keyboard {
         if keys.is_empty() && !resized {
             return Poll::Pending;
         }
+        Poll::Ready(Some(self.join_paste(keys)))
+    }
+
+    fn join_paste(&mut self, keys: Vec<Key>) -> Vec<Key> {
         // Nobody types a line break and more text within one read.
         let continues = self.last_paste.is_some_and(|last| last.elapsed() < PASTE_GAP);
         let is_paste = |text: &String| continues || text.trim_end_matches(['\r', '\n']).contains('\r');
         if let Some(text) = keys.iter().map(as_text).collect::<Option<String>>().filter(is_paste) {
             self.last_paste = Some(Instant::now());
-            keys = vec![paste(&text)];
+            return vec![paste(&text)];
         }
-        Poll::Ready(Some(keys))
+        keys
     }
 }
 

@@ -119,6 +119,9 @@ impl Terminal {
 
 impl Drop for Terminal {
     fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.draw(&[], View::default()).ok();
+        }
         leave();
     }
 }

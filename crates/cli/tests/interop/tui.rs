@@ -135,7 +135,7 @@ fn screenshot() {
     let mut sandbox = project();
     sandbox.use_model(&model.url()).set("OPENAI_MODEL", "scripted-model");
     let terminal = Terminal::start(&sandbox, &sandbox.binary, &["-y"], (92, 50));
-    terminal.see("Ask anything").see_no("servers ready").enter("What sells best in orders.csv? Remember the answer.");
+    terminal.see("% context").see_no("servers ready").enter("What sells best in orders.csv? Remember the answer.");
     terminal.see("any time.").see_no("Esc to interrupt").enter("/mcp").see(CHOOSING);
     picture::save(&terminal, picture::DARK, &repository("docs/screenshot.png"));
 }

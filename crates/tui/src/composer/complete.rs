@@ -35,6 +35,8 @@ pub struct Completion {
     pub later: Option<LocalBoxFuture<'static, Vec<Suggestion>>>,
     /// Whether Enter takes the first suggestion though the user has not moved to it.
     pub eager: bool,
+    /// Whether it follows the typing, even if nothing is found yet.
+    pub is_open: bool,
 }
 
 /// What may continue `typed`, which is the text before the caret.

@@ -175,12 +175,19 @@ impl Composer {
         chosen.sends
     }
 
+    /// Suggests again after the servers have changed, unless the user has closed the list or moved in it.
+    pub fn refresh(&mut self, session: &Session) {
+        if self.completion.is_open && self.selected.is_none() && !self.tab_waits {
+            self.suggest(session);
+        }
+    }
+
     fn suggest(&mut self, session: &Session) {
         let fresh = match self.editor.text().starts_with('!') {
             true => Completion::default(),
             false => complete(self.editor.before_caret(), session, &self.files),
         };
-        let old = std::mem::replace(&mut self.completion, fresh);
+        let old = std::mem::replace(&mut self.completion, Completion { is_open: true, ..fresh });
         // Keeping the old list until the new one comes spares a flicker on each key.
         self.stale =
             self.completion.later.is_some() && old.start == self.completion.start && self.completion.found.is_empty();

@@ -89,10 +89,13 @@ enum Activity {
     Retrying(Instant),
 }
 
+pub fn banner() -> Line {
+    line("qwen-rs", ACCENT | BOLD).with(concat!(" ", env!("CARGO_PKG_VERSION")), DIM)
+}
+
 impl Transcript {
     pub fn new(width: usize, colours: bool) -> Self {
-        let banner = line("qwen-rs", ACCENT | BOLD).with(concat!(" ", env!("CARGO_PKG_VERSION")), DIM);
-        Self { width, colours, queue: [(banner, None)].into(), ..Self::default() }
+        Self { width, colours, queue: [(banner(), None)].into(), ..Self::default() }
     }
 
     /// Adds rows as they are.

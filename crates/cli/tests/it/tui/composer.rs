@@ -152,3 +152,14 @@ fn mentions_complete_files_servers_resources_and_templates() {
     assert_eq!(asked["params"]["argument"]["name"], "page");
     assert_eq!(asked["params"]["context"]["arguments"], json!({"language": "French"}));
 }
+
+#[test]
+fn suggestions_come_when_their_server_does() {
+    let (sandbox, _model) = chat([]);
+    let server = library().on("initialize", json!({"waitFor": sandbox.path("go")})).stdio(&sandbox);
+    sandbox.settings(json!({"mcpServers": {"demo": server.entry()}}));
+    let terminal = Terminal::open(&sandbox, &[]);
+    terminal.see("0/1 MCP servers ready").press("/transl").see("> /transl");
+    sandbox.write("go", "");
+    terminal.see("MCP: demo");
+}

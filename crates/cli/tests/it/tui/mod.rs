@@ -46,7 +46,7 @@ fn chat(replies: impl IntoIterator<Item = Reply>) -> (Sandbox, Model) {
 /// The interface, once discovery is over.
 fn open(sandbox: &Sandbox, args: &[&str]) -> Terminal {
     let terminal = Terminal::open(sandbox, args);
-    terminal.see(READY).see_no("servers ready");
+    terminal.see("% context").see_no("servers ready");
     terminal
 }
 

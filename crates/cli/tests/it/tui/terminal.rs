@@ -62,3 +62,12 @@ fn a_tiny_window_breaks_nothing() {
     terminal.resize(4, 2).enter("你好").see_no(READY).resize(80, 30).see("目").enter("/mcp").see("connected");
     terminal.resize(4, 2).press(ctrl('l')).see_no("connected").resize(80, 30).see("connected");
 }
+
+#[test]
+fn a_session_that_cannot_start_leaves_only_its_error() {
+    let (sandbox, _model) = chat([]);
+    let terminal = Terminal::open(&sandbox, &["--resume", "no-such-id"]);
+    assert_eq!(terminal.see("no-such-id").exit_code(), 1);
+    assert!(terminal.screen().starts_with("error: "), "{}", terminal.screen());
+    is_restored(&terminal);
+}
