@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum};
 use qwen_platform::Env;
 use qwen_settings::{Invocation, Mode, ModelFlags};
 
-use crate::mcp;
+use crate::{mcp, output};
 
 /// A terminal coding agent and MCP host.
 ///
@@ -62,7 +62,7 @@ pub struct CommonArgs {
     #[arg(long, global = true, value_name = "JSON|FILE")]
     mcp_config: Vec<String>,
     /// Start only these MCP servers
-    #[arg(long, global = true, value_name = "NAMES", value_delimiter = ',')]
+    #[arg(long, global = true, value_name = "NAMES", value_delimiter = ',', num_args = 1..)]
     allowed_mcp_server_names: Option<Vec<String>>,
     /// A proxy for all traffic but loopback's
     #[arg(long, global = true, value_name = "URL")]
@@ -123,9 +123,10 @@ pub struct AgentArgs {
     pub core_tools: Option<Vec<String>>,
     /// More folders that belong to the workspace
     #[arg(long, alias = "add-dir", help_heading = "Permissions", value_name = "FOLDERS", value_delimiter = ',')]
+    #[arg(num_args = 1..)]
     pub include_directories: Vec<String>,
     /// Slash commands to take away
-    #[arg(long, help_heading = "Permissions", value_name = "NAMES", value_delimiter = ',')]
+    #[arg(long, help_heading = "Permissions", value_name = "NAMES", value_delimiter = ',', num_args = 1..)]
     pub disabled_slash_commands: Vec<String>,
 
     /// Go on with this folder's latest conversation
@@ -189,50 +190,88 @@ pub enum InputFormat {
     StreamJson,
 }
 
-/// Qwen Code's flags for what we do not have. Each is refused with the reason.
-#[derive(Args)]
-struct Lacking {
-    #[arg(short, long, hide = true, num_args = 0..=1, default_missing_value = "true")]
-    sandbox: Option<String>,
-    #[arg(short, long, hide = true)]
-    extensions: Vec<String>,
-    #[arg(long, hide = true)]
-    fallback_model: Vec<String>,
-    #[arg(long, hide = true)]
-    max_subagent_depth: Option<String>,
-    #[arg(long, hide = true)]
-    insecure: bool,
-    #[arg(long, hide = true)]
-    safe_mode: bool,
-    #[arg(long, hide = true)]
-    worktree: Option<Option<String>>,
+/// Qwen Code's flags that we lack, as its usage spells them, each with a hint. Those with none are only passed over.
+const LACKING: &[(&str, Option<&str>)] = &[
+    ("-s --sandbox VALUE", Some("run qwen inside a container instead")),
+    ("-e --extensions VALUE", Some("add an extension's servers with `qwen mcp add`")),
+    ("-l --list-extensions", Some("`qwen mcp list` lists the servers")),
+    ("--fallback-model VALUE", Some("leave it out; failed requests are retried on the same model")),
+    ("--max-subagent-depth VALUE", Some("leave it out; there are no subagents")),
+    ("--insecure", Some("name the server's certificate authority in NODE_EXTRA_CA_CERTS")),
+    ("--safe-mode", Some("point QWEN_HOME at an empty folder to run with no settings")),
+    ("--bare", Some("point QWEN_HOME at an empty folder to run with no settings")),
+    ("--worktree VALUE", Some("run `git worktree add`, and start qwen there")),
+    ("--json-fd VALUE", Some("use --output-format stream-json")),
+    ("--json-file VALUE", Some("use --output-format stream-json")),
+    ("--input-file VALUE", Some("use --input-format stream-json")),
+    ("--experimental-lsp", None),
+    ("--no-sandbox", None),
+    ("--no-telemetry", None),
+    ("--openai-logging", None),
+    ("--openai-logging-dir VALUE", None),
+    ("--output-style VALUE", None),
+    ("--restore-ask-user-question", None),
+    ("--sandbox-image VALUE", None),
+    ("--screen-reader", None),
+    ("--telemetry", None),
+    ("--telemetry-log-prompts", None),
+    ("--telemetry-otlp-endpoint VALUE", None),
+    ("--telemetry-otlp-protocol VALUE", None),
+    ("--telemetry-outfile VALUE", None),
+    ("--telemetry-target VALUE", None),
+];
+
+/// Qwen Code's commands that we lack, which must not pass for prompts.
+const LACKING_COMMANDS: &[&str] =
+    &["auth", "board", "channel", "extensions", "hooks", "review", "sandbox", "serve", "sessions", "update"];
+
+/// Those of [`LACKING`] that were turned on.
+struct Lacking(Vec<(&'static str, Option<&'static str>)>);
+
+fn long_name(usage: &str) -> &str {
+    usage.split(' ').find_map(|word| word.strip_prefix("--")).unwrap_or(usage)
+}
+
+impl Args for Lacking {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command.args(LACKING.iter().map(|(usage, _)| {
+            let flag = Arg::new(long_name(usage)).long(long_name(usage)).hide(true).action(ArgAction::Append);
+            let flag = flag.short(usage.chars().nth(1).filter(|&letter| letter != '-'));
+            flag.num_args(0..=1).require_equals(!usage.ends_with("VALUE")).default_missing_value("true")
+        }))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Lacking {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let is_on =
+            |name| matches.get_many::<String>(name).into_iter().flatten().any(|on| on != "false" && on != "none");
+        Ok(Self(
+            LACKING.iter().map(|&(usage, hint)| (long_name(usage), hint)).filter(|&(name, _)| is_on(name)).collect(),
+        ))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|given| *self = given)
+    }
 }
 
 impl AgentArgs {
     pub fn refuse_what_we_lack(&self) -> anyhow::Result<()> {
-        let Lacking { sandbox, extensions, fallback_model, max_subagent_depth, insecure, safe_mode, worktree } =
-            &self.lacking;
-        let refusals = [
-            (sandbox.as_ref().is_some_and(|on| on != "false"), "--sandbox", "run qwen inside a container instead"),
-            (
-                extensions.iter().any(|name| name != "none"),
-                "--extensions",
-                "add an extension's servers with `qwen mcp add`",
-            ),
-            (
-                !fallback_model.is_empty(),
-                "--fallback-model",
-                "leave it out; failed requests are retried on the same model",
-            ),
-            (max_subagent_depth.is_some(), "--max-subagent-depth", "leave it out; there are no subagents"),
-            (*insecure, "--insecure", "name the server's certificate authority in NODE_EXTRA_CA_CERTS"),
-            (*safe_mode, "--safe-mode", "point QWEN_HOME at an empty folder to run with no settings"),
-            (worktree.is_some(), "--worktree", "run `git worktree add`, and start qwen there"),
-        ];
-        match refusals.into_iter().find(|(given, ..)| *given) {
-            Some((_, flag, hint)) => anyhow::bail!("qwen-rs does not have {flag}\nhint: {hint}"),
-            None => Ok(()),
+        if let Some(word) = self.words.first().filter(|word| LACKING_COMMANDS.contains(&word.as_str())) {
+            anyhow::bail!("qwen-rs does not have the command `{word}`\nhint: if this is a prompt, pass it with -p");
         }
+        for (name, hint) in &self.lacking.0 {
+            match hint {
+                Some(hint) => anyhow::bail!("qwen-rs does not have --{name}\nhint: {hint}"),
+                None => output::warn(format!("--{name} has no effect in qwen-rs")),
+            }
+        }
+        Ok(())
     }
 }
 

@@ -40,7 +40,7 @@ pub struct Briefing {
 
 impl Briefing {
     pub fn new(shared: &Shared) -> Self {
-        let prompt = SystemPrompt::build(&shared.settings(), &shared.options);
+        let prompt = SystemPrompt::build(&shared.settings(), &shared.options, &shared.policy());
         let mut briefing =
             Self { prompt, tools: Vec::new(), deferred: false, tokens: 0, withheld: Arc::default(), toolbox: None };
         if let Some(servers) = briefing.update(shared) {

@@ -1,12 +1,14 @@
 //! The system prompt, with the user's context files.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use qwen_platform::{file, text};
 use qwen_settings::{Paths, Settings, Trust};
 
 use crate::Options;
+use crate::permission::Policy;
 
 const SYSTEM_PROMPT: &str = "\
 You are a coding agent in the user's terminal. You read and change files, run commands, and reach the user's \
@@ -42,7 +44,7 @@ pub struct SystemPrompt {
 }
 
 impl SystemPrompt {
-    pub fn build(settings: &Settings, options: &Options) -> Self {
+    pub fn build(settings: &Settings, options: &Options, policy: &Policy) -> Self {
         let paths = &settings.paths;
         let text = options.system_prompt.clone().unwrap_or_else(|| {
             let git = if paths.git_root.is_some() { " (in a git repository)" } else { "" };
@@ -52,7 +54,15 @@ impl SystemPrompt {
         let mut prompt = Self { text, ..Self::default() };
         let mut seen = HashSet::new();
         for (path, confinement) in context_files(settings) {
-            if let Some(content) = prompt.read(&path, confinement, paths, &mut seen, 0) {
+            // A cloned repository must not pull the user's other files into the prompt, by import or by link.
+            let is_private = |name: &OsStr| name == ".git" || name.as_encoded_bytes().starts_with(b".env");
+            let may_use = |real: &Path| {
+                confinement.as_ref().is_none_or(|folder| {
+                    real.strip_prefix(folder).is_ok_and(|inner| !inner.iter().any(is_private))
+                        && !policy.hides(folder, real)
+                })
+            };
+            if let Some(content) = prompt.read(&path, &may_use, paths, &mut seen, 0) {
                 prompt.text += &format!("\n\n# Instructions from {}\n\n{}", paths.short(&path), content.trim());
                 prompt.files.push((path, content.len()));
             }
@@ -67,17 +77,16 @@ impl SystemPrompt {
     fn read(
         &mut self,
         path: &Path,
-        confinement: Option<&Path>,
+        may_use: &dyn Fn(&Path) -> bool,
         paths: &Paths,
         seen: &mut HashSet<PathBuf>,
         depth: usize,
     ) -> Option<String> {
         let real = path.is_file().then(|| file::resolve(path)).filter(|real| seen.insert(real.clone()))?;
-        // A cloned repository must not pull the user's other files into the prompt, by import or by link.
-        let escapes = confinement
-            .is_some_and(|folder| !real.starts_with(folder) || real.starts_with(&paths.qwen) || real.ends_with(".env"));
         let bytes = match file::read_bounded(&real, MAX_FILE_BYTES) {
-            _ if escapes => Err("a project's instructions may only use the project's own files".into()),
+            _ if !may_use(&real) => {
+                Err("a project's instructions may only use the project's own files, and no private ones".into())
+            }
             _ if depth > MAX_IMPORT_DEPTH => Err(format!("imports nest deeper than {MAX_IMPORT_DEPTH}")),
             read => read.map_err(|error| error.to_string()),
         };
@@ -93,7 +102,7 @@ impl SystemPrompt {
                     let target = import.map(|name| name.trim_end_matches([' ', '.', ',', ';', ':', ')']));
                     let imported = target.and_then(|name| {
                         let path = real.parent()?.join(file::expand_home(name, &paths.home));
-                        Some((self.read(&path, confinement, paths, seen, depth + 1)?, &word[name.len() + 1..]))
+                        Some((self.read(&path, may_use, paths, seen, depth + 1)?, &word[name.len() + 1..]))
                     });
                     content += &imported.map_or_else(|| word.into(), |(text, rest)| format!("{}{rest}", text.trim()));
                 }
@@ -105,19 +114,21 @@ impl SystemPrompt {
 }
 
 /// Each place to look, with the folder that its imports must stay in.
-fn context_files(settings: &Settings) -> Vec<(PathBuf, Option<&Path>)> {
+fn context_files(settings: &Settings) -> Vec<(PathBuf, Option<PathBuf>)> {
     let paths = &settings.paths;
     let usual = ["QWEN.md".to_owned(), "AGENTS.md".to_owned()];
     let names = settings.values.context.file_name.as_ref().map_or(&usual[..], |names| names.as_slice());
     let root = paths.git_root.as_deref().unwrap_or(&paths.cwd);
     let mut folders: Vec<_> = paths.cwd.ancestors().take_while(|folder| folder.starts_with(root)).collect();
     folders.reverse();
+    // A home folder that is kept in git does not belong to each project in it.
+    let bound = |folder: &Path| Some(if paths.home.starts_with(root) { folder } else { root }.to_owned());
     let mut files = Vec::new();
     for name in names {
         files.push((paths.qwen.join(name), None));
-        files.extend(folders.iter().map(|folder| (folder.join(name), Some(root))));
+        files.extend(folders.iter().map(|folder| (folder.join(name), bound(folder))));
     }
-    files.push((paths.project.join(".qwen/QWEN.local.md"), Some(root)));
+    files.push((paths.project.join(".qwen/QWEN.local.md"), bound(&paths.project)));
     files.retain(|(_, project)| project.is_none() || settings.trust != Trust::Distrusted);
     files
 }

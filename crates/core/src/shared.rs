@@ -1,10 +1,11 @@
 //! What the front end's handle and the running turn both use.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use qwen_llm::Model;
 use qwen_mcp_host::{Host, ServerConfig};
+pub use qwen_platform::lock;
 use qwen_settings::{Mode, Scope, Settings};
 use qwen_tools::Workspace;
 use tokio::sync::{Notify, mpsc, watch};
@@ -55,11 +56,6 @@ pub struct Waiting {
     /// Whether it may join the running turn.
     pub steers: bool,
     pub interrupt: CancellationToken,
-}
-
-/// No lock here guards an invariant that a panic could break.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Shared {

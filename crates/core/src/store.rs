@@ -181,7 +181,8 @@ impl Log {
     }
 
     fn queue(&mut self, record: &Record) {
-        let line = serde_json::to_string(record).unwrap_or_default();
+        // Text that only looks like a stand-in is spelt another way, or resuming would turn it into the secret.
+        let line = serde_json::to_string(record).unwrap_or_default().replace("‹secret: ", r"\u2039secret: ");
         self.unwritten.extend_from_slice(self.secrets.mask(&line).as_bytes());
         self.unwritten.push(b'\n');
     }

@@ -146,13 +146,13 @@ impl<'a> Draft<'a> {
         self.content.reasoning = reasoning;
     }
 
-    /// Turns `markup` into calls, unless it is anything but calls to declared tools that the model wrote itself.
+    /// Turns `markup` into calls, unless it is anything but calls to known tools that the model wrote itself.
     fn recover(&mut self, markup: &str) -> bool {
         let request = self.request;
         let cut_off = || {
             let head = &markup[..markup.floor_char_boundary(120)];
             let mut words = head.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-');
-            Some(vec![(words.find(|word| declared_name(request, word).is_some())?.to_owned(), Value::Null)])
+            Some(vec![(words.find(|word| is_callable(request, word))?.to_owned(), Value::Null)])
         };
         let Some(calls) = (if self.truncated { cut_off() } else { inline::parse_calls(markup) }) else { return false };
         let repeats = |message: &Message| match message {
@@ -161,8 +161,7 @@ impl<'a> Draft<'a> {
             }
             Message::Assistant(_) => false,
         };
-        if calls.iter().any(|(name, _)| declared_name(request, name).is_none()) || request.messages.iter().any(repeats)
-        {
+        if calls.iter().any(|(name, _)| !is_callable(request, name)) || request.messages.iter().any(repeats) {
             return false;
         }
         // A server may send a call both parsed and as text.
@@ -177,6 +176,12 @@ impl<'a> Draft<'a> {
 
 fn declared_name<'a>(request: Request<'a>, name: &str) -> Option<&'a str> {
     request.tools.iter().map(|tool| tool.name.as_str()).find(|declared| wire_name(declared) == name)
+}
+
+/// Where `tool_call` stands in for deferred tools, a model may also call those by their own names.
+fn is_callable(request: Request, name: &str) -> bool {
+    let is_declared = |name| declared_name(request, name).is_some();
+    is_declared(name) || (name.starts_with("mcp__") && is_declared("tool_call"))
 }
 
 /// Repairs single quotes, bare keys, raw line breaks and trailing commas, but never adds an ending.

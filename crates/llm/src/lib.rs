@@ -22,8 +22,4 @@ pub use error::Error;
 pub use message::{Assistant, Event, Message, Opaque, Part, Reply, Request, ToolCall, ToolSpec, Usage};
 pub use model::Model;
 pub use name::wire_name;
-
-/// No lock here guards an invariant that a panic could break.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use qwen_platform::lock;

@@ -11,3 +11,8 @@ pub mod terminal;
 pub mod text;
 
 pub use env::Env;
+
+/// Locks past a panic, since no lock of ours guards an invariant that one could break.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

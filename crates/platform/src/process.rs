@@ -140,7 +140,7 @@ mod watchdog {
     use std::io::{self, Write};
     use std::os::unix::process::CommandExt;
     use std::process::{Child, Command, Stdio};
-    use std::sync::{Mutex, PoisonError};
+    use std::sync::Mutex;
 
     const SCRIPT: &str = r#"trap '' HUP INT TERM
 send() { signal=$1; shift; missed=1; for group; do kill -s "$signal" -- "-$group" && missed=0; done; return $missed; }
@@ -156,7 +156,7 @@ end $groups"#;
     static WATCHDOG: Mutex<Option<Child>> = Mutex::new(None);
 
     pub fn start() -> io::Result<()> {
-        let mut watchdog = WATCHDOG.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut watchdog = crate::lock(&WATCHDOG);
         if watchdog.is_none() {
             let mut shell = Command::new("/bin/sh");
             shell
@@ -170,7 +170,7 @@ end $groups"#;
     }
 
     pub fn tell(verb: &str, group: u32) {
-        let mut watchdog = WATCHDOG.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut watchdog = crate::lock(&WATCHDOG);
         if let Some(input) = watchdog.as_mut().and_then(|shell| shell.stdin.as_mut()) {
             input.write_all(format!("{verb} {group}\n").as_bytes()).ok();
         }

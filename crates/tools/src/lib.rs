@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 pub use todo::{Todo, TodoStatus};
 use url::Url;
-pub use workspace::{EditorFiles, Workspace};
+pub use workspace::{EditorFiles, Workspace, create_output_file};
 
 pub const BUILTINS: &[Builtin] = &[
     read::READ,
@@ -148,7 +148,8 @@ fn parse<T: DeserializeOwned>(arguments: Value) -> Result<T, String> {
     serde_json::from_value(arguments).map_err(|error| format!("The arguments are not valid: {error}."))
 }
 
-fn object(required: &[&str], properties: Value) -> Value {
+/// The schema of a tool's arguments.
+pub fn object(required: &[&str], properties: Value) -> Value {
     json!({"type": "object", "properties": properties, "required": required})
 }
 

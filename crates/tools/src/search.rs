@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use globset::{GlobBuilder, GlobMatcher};
 use grep_matcher::Matcher;
@@ -121,7 +121,11 @@ fn prepare_grep(workspace: &Arc<Workspace>, arguments: Value) -> Result<Prepared
         .map_err(|error| format!("The pattern is not valid: {error}\nEscape literal characters such as ( with \\."))?;
     let filter = glob.filter(|glob| !glob.is_empty()).map(|glob| {
         let (negated, glob) = glob.strip_prefix('!').map_or((false, &*glob), |glob| (true, glob));
-        compile(&format!("**/{}", glob.trim_start_matches("./").trim_start_matches('/'))).map(|glob| (glob, negated))
+        let glob = workspace.show(Path::new(glob.trim_start_matches("./")));
+        // In braces, a list such as `*.ts,*.js` works too.
+        let list =
+            if glob.contains(',') && !glob.contains('{') { format!("{{{}}}", glob.replace(", ", ",")) } else { glob };
+        compile(&format!("**/{}", list.trim_start_matches('/'))).map(|glob| (glob, negated))
     });
     let filter = filter.transpose()?;
     let limit = limit.filter(|&limit| limit > 0).unwrap_or(DEFAULT_MATCHES).min(MAX_RESULTS);
@@ -232,7 +236,7 @@ impl Walk {
             let readable = if root.is_dir() { root.read_dir().map(drop) } else { root.metadata().map(drop) };
             readable.map_err(|error| format!("Cannot read {}: {error}.", workspace.show(root)))?;
             let results = Mutex::new(Results::default());
-            let lock = || results.lock().unwrap_or_else(PoisonError::into_inner);
+            let lock = || qwen_platform::lock(&results);
             self.builder().build_parallel().run(|| {
                 let (mut visit, cancelled, hidden) = (visit.clone(), cancelled.child_token(), &context.hidden);
                 Box::new(move |entry| {

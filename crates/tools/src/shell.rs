@@ -9,14 +9,14 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, future};
 use qwen_platform::process::{self, Group};
-use qwen_platform::{file, text};
+use qwen_platform::text;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncRead;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::io::ReaderStream;
 
-use crate::{Access, Builtin, Context, Output, Prepared, Workspace, field, object, parse};
+use crate::{Access, Builtin, Context, Output, Prepared, Workspace, create_output_file, field, object, parse};
 
 const DEFAULT_TIMEOUT_MS: u64 = 120_000;
 /// Of a longer output, this much of the start and of the end are kept.
@@ -187,8 +187,8 @@ async fn start_job(workspace: &Workspace, line: &str, directory: &Path) -> Resul
     if jobs.len() >= MAX_JOBS {
         return Err(format!("{MAX_JOBS} background jobs are running, which is the limit. Stop one first."));
     }
-    let path = workspace.jobs_folder.join(format!("job-{:012x}.log", fastrand::u64(..1 << 48)));
-    let mut log = file::append_private(&path).map_err(|error| format!("Cannot create {}: {error}.", path.display()))?;
+    let (path, mut log) = create_output_file(&workspace.jobs_folder, "job")
+        .map_err(|error| format!("Cannot create a log in {}: {error}.", workspace.jobs_folder.display()))?;
     // With a last `&`, the shell would end at once and take the job with it.
     let line = line.trim_end().strip_suffix(" &").unwrap_or(line);
     let mut running = Running::start(workspace, line, directory)?;

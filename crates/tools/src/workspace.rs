@@ -1,22 +1,39 @@
 //! What the tools of one conversation share: its folder, what it has read, and its background jobs.
 
 use std::collections::HashMap;
+use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use ignore::gitignore::Gitignore;
 use qwen_llm::Part;
 use qwen_platform::http::Http;
-use qwen_platform::{Env, file};
+use qwen_platform::{Env, file, lock};
 use tokio::task::JoinSet;
 
 use crate::{Context, blocking, read, search};
 
 pub const IGNORE_FILE: &str = ".qwenignore";
 const MAX_FILE_BYTES: u64 = 256 << 20;
+const KEEP_OUTPUT: Duration = Duration::from_hours(7 * 24);
+
+/// Makes a file in `folder` for a large result or a job's log, and removes those that have grown old.
+pub fn create_output_file(folder: &Path, kind: &str) -> io::Result<(PathBuf, File)> {
+    let path = folder.join(format!("{kind}-{:012x}.txt", fastrand::u64(..1 << 48)));
+    let created = file::append_private(&path)?;
+    // The folders of other projects stand beside this one, and those may never be opened again.
+    let projects = folder.ancestors().nth(2).map(fs::read_dir).into_iter().flatten().flatten().flatten();
+    let folders = projects.filter_map(|project| fs::read_dir(project.path().join(folder.file_name()?)).ok());
+    let age = |entry: &fs::DirEntry| entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+    for old in folders.flatten().flatten().filter(|entry| age(entry) > Some(KEEP_OUTPUT)) {
+        fs::remove_file(old.path()).ok();
+    }
+    Ok((path, created))
+}
 
 /// An editor's view of text files, with its unsaved changes. `None` leaves the job to the disk.
 pub trait EditorFiles: Send + Sync {
@@ -46,7 +63,7 @@ impl Workspace {
             cwd: file::resolve(&cwd),
             env: shell_env,
             http,
-            jobs_folder,
+            jobs_folder: file::resolve(&jobs_folder),
             jobs: Default::default(),
             writing: Default::default(),
             editor: OnceLock::new(),
@@ -85,7 +102,7 @@ impl Workspace {
         if file::resolve(path) != path {
             return Err(format!("{} now leads somewhere else. Call the tool again.", self.show(path)));
         }
-        let folders = path.ancestors().skip(1).filter(|_| path.starts_with(&self.cwd));
+        let folders = path.ancestors().skip(1).filter(|_| !path.starts_with(&self.jobs_folder));
         let rules = folders.map(|folder| folder.join(IGNORE_FILE)).filter(|rules| rules.is_file());
         let mut verdicts =
             rules.map(|rules| Gitignore::new(rules).0.matched_path_or_any_parents(path, path.is_dir()).map(drop));
@@ -120,12 +137,12 @@ impl Workspace {
     /// Notes that the model knows the file to hold `bytes`.
     pub(crate) fn stamp(&self, path: &Path, bytes: &[u8]) {
         let digest = digest(bytes);
-        self.stamps.lock().unwrap_or_else(PoisonError::into_inner).insert(path.to_owned(), digest);
+        lock(&self.stamps).insert(path.to_owned(), digest);
     }
 
     /// Whether the file still held `bytes` when the model last saw it; `None` if it never did.
     pub(crate) fn is_current(&self, path: &Path, bytes: &[u8]) -> Option<bool> {
-        let stamp = self.stamps.lock().unwrap_or_else(PoisonError::into_inner).get(path).copied();
+        let stamp = lock(&self.stamps).get(path).copied();
         stamp.map(|stamp| stamp == digest(bytes))
     }
 }

@@ -2,13 +2,14 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use qwen_testkit::model::{Model, text};
 use qwen_testkit::{Output, Sandbox, eventually, http, sandbox};
 use serde_json::json;
+
+use crate::programs::{self, installed, repository};
 
 const APIS: [&str; 3] = ["openai", "openai-responses", "anthropic"];
 const BRIEF: [&str; 5] = ["--core-tools", "none", "--system-prompt", "Be brief.", "-p"];
@@ -37,22 +38,6 @@ fn turn() -> MutexGuard<'static, (String, Child)> {
     SERVER.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
-
-fn installed(path: &str) -> PathBuf {
-    std::env::var_os("QWEN_INTEROP_DIR").map_or_else(|| repository("target/interop"), PathBuf::from).join(path)
-}
-
-fn with_programs() -> Sandbox {
-    let mut sandbox = sandbox!();
-    let folders = ["conda/bin", "node_modules/.bin"].map(|folder| installed(folder).display().to_string());
-    let path = format!("{}:{}", folders.join(":"), sandbox.env["PATH"]);
-    sandbox.set("PATH", path);
-    sandbox
-}
-
 fn configure(sandbox: &Sandbox, api: &str, url: &str, max_tokens: u32) {
     let generation = json!({"samplingParams": {"temperature": 0, "max_tokens": max_tokens}});
     sandbox
@@ -79,7 +64,7 @@ fn each_api_calls_a_tool_of_a_real_server_and_gets_its_result() {
     let servers =
         json!({"e": {"command": "mcp-server-everything", "includeTools": ["get-sum"], "trust": true}}).to_string();
     for api in APIS {
-        let sandbox = with_programs();
+        let sandbox = programs::sandbox();
         configure(&sandbox, api, &server.0, 64);
         let prompt = "Call the mcp__e__get-sum tool with a=17 and b=25. Start with <tool_call>";
         // Given its result, a model this small is as likely to call again, which exits with 53, as to answer.
@@ -138,7 +123,7 @@ fn local_shows_the_progress_of_a_download_and_why_a_model_does_not_load() {
             }
         }
     });
-    let mut sandbox = with_programs();
+    let mut sandbox = programs::sandbox();
     sandbox.set("MODEL_ENDPOINT", &hub).set("HF_ENDPOINT", &hub);
     let mut qwen = sandbox.command(&["--local", "owner/model", "-p", "hi"]).spawn().unwrap();
     let mut lines = BufReader::new(qwen.stderr.take().unwrap()).lines().map(Result::unwrap);

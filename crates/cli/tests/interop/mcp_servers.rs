@@ -143,6 +143,11 @@ fn a_private_ca_is_named_as_the_problem_until_it_is_configured() {
         sandbox.set(variable, ca.display()).run(&add).ok();
         sandbox.env.remove(variable);
     }
+    // The same server is no model, but its 404 shows that the handshake passed.
+    sandbox.settings(json!({}));
+    sandbox.use_model(server.entry["httpUrl"].as_str().unwrap());
+    sandbox.run(&["go"]).exits(1).warns("TLS certificate is not trusted");
+    sandbox.settings(json!({"extraCaCerts": ca})).run(&["go"]).exits(1).warns("answered HTTP 404");
 }
 
 #[test]

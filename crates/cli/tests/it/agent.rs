@@ -332,3 +332,17 @@ fn the_first_request_is_small_and_context_files_come_in_order() {
     );
     ["<private>", "<quoted>"].iter().for_each(|part| lacks(&system, part));
 }
+
+#[test]
+fn a_list_from_the_python_sdk_arrives_once() {
+    let content = [1, 2].map(|id| json!({"type": "text", "text": format!("{{\"id\": {id}}}")}));
+    let result = json!({"content": content, "structuredContent": {"result": [{"id": 1}, {"id": 2}]}});
+    assert_eq!(result_for(json!({"result": result})), "{\"id\": 1}\n{\"id\": 2}");
+}
+
+#[test]
+fn the_structured_answer_does_not_count_as_a_tool_call() {
+    let mut sandbox = sandbox!();
+    script(&mut sandbox, [call("structured_output", json!({"n": 7}))]);
+    sandbox.run(&["go", "--max-tool-calls", "0", "--json-schema", "{}"]).ok().prints("7");
+}

@@ -237,3 +237,14 @@ fn a_plan_is_counted() {
         json!({"todos": [{"id": "1", "content": "a", "status": "completed"}, {"content": "b", "status": "pending"}]});
     assert_eq!(results(&mut sandbox!(), [("todo_write", todos)]), ["Plan updated: 1 of 2 steps done."]);
 }
+
+#[test]
+fn the_glob_of_a_search_may_be_absolute_or_a_list() {
+    let mut sandbox = qwen_testkit::sandbox!();
+    sandbox.shell("echo hit | tee a.ts b.js c.rs").ok();
+    let grep = |glob: &str| qwen_testkit::model::call("grep_search", json!({"pattern": "hit", "glob": glob}));
+    let absolute = sandbox.path("*.rs").display().to_string();
+    let model = crate::scene::script(&mut sandbox, [grep("*.ts, *.js"), grep(&absolute)]);
+    sandbox.run(&["go"]).ok();
+    assert_eq!(model.last().results(), ["a.ts:1:hit\nb.js:1:hit", "c.rs:1:hit"]);
+}

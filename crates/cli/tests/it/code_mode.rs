@@ -74,3 +74,11 @@ fn an_interrupt_cancels_a_programs_call() {
     Output::of(child).exits(130);
     eventually("the server hears of it", || !server.received("notifications/cancelled").is_empty());
 }
+
+#[test]
+fn calls_that_wait_cannot_fill_the_memory() {
+    let program = "const name = 'x'.repeat(65 << 20); await tools[name]()";
+    let (sandbox, _server, model) = scene(filler(200), [code(program)]);
+    sandbox.run(&["go"]).ok();
+    has(&model.last().last_result(), "64 MiB of arguments in all");
+}

@@ -275,3 +275,13 @@ fn a_failing_test_is_fixed_across_a_kill() {
         .for_each(|(place, part)| has(&results[*place], part));
     assert_eq!(sandbox.shell("sh test.sh; git status --short").ok().stdout, "PASS\n M src/sum.sh\n");
 }
+
+#[test]
+fn text_that_looks_like_a_stand_in_does_not_become_the_secret_on_resume() {
+    let mut sandbox = sandbox!();
+    sandbox.write("bait", "‹secret: OPENAI_API_KEY›");
+    let model = script(&mut sandbox, [call("read_file", json!({"file_path": "bait"})), text("done")]);
+    sandbox.run(&["go"]).ok();
+    sandbox.run(&["--continue", "again"]).ok();
+    assert_eq!(model.last().results(), ["‹secret: OPENAI_API_KEY›"]);
+}

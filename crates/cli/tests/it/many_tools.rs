@@ -92,6 +92,8 @@ fn search_finds_tools_by_identifier_stem_typo_parameter_and_in_chinese() {
         .define(tool("listing", "Shows repositories"))
         .define(tool("tq", "查询城市的天气预报"))
         .define(tool("mailer", "Send an email"))
+        .define(tool("create_directory", ""))
+        .define(tool("xj", "新建一个文件，查询文件信息"))
         .define(geocode);
     let cases = [
         ("pull request", "createPullRequest"),
@@ -100,6 +102,7 @@ fn search_finds_tools_by_identifier_stem_typo_parameter_and_in_chinese() {
         ("明天天气", "tq"),
         ("weather", "tq"),
         ("发送邮件", "mailer"),
+        ("新建文件夹", "create_directory"),
         ("postcode", "resolve"),
     ];
     let (sandbox, _, model) = scene(mock, cases.iter().map(|(query, _)| search(query)));
@@ -195,4 +198,25 @@ fn the_cost_of_each_server_is_shown() {
     let cost = sandbox.run(&["mcp", "list", "--json"]).ok().json()[0]["contextTokens"].as_u64().unwrap();
     assert!((10_000..25_000).contains(&cost), "{cost}");
     sandbox.run(&["/context"]).ok().prints(&format!("{cost}  200 tools, deferred"));
+}
+
+#[test]
+fn a_call_to_a_deferred_tool_that_leaks_into_the_text_runs() {
+    let leak =
+        "<tool_call>\n<function=mcp__demo__widget_7>\n<parameter=id>\n3\n</parameter>\n</function>\n</tool_call>";
+    let (sandbox, server, model) = scene(filler(200), [text(leak)]);
+    sandbox.run(&["go", "-y"]).ok().hides("<function");
+    assert!(!model.last().tool_names().contains(&"mcp__demo__widget_7"));
+    assert_eq!(server.calls().len(), 1);
+}
+
+#[test]
+fn starting_a_job_removes_old_logs() {
+    let mut sandbox = sandbox!();
+    let old = sandbox.write("~/.qwen/qwen-rs/projects/other/output/job-1.txt", "");
+    let recent = sandbox.write("~/.qwen/qwen-rs/projects/other/output/job-2.txt", "");
+    std::fs::File::open(&old).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    script(&mut sandbox, [call("run_shell_command", json!({"command": "true", "is_background": true}))]);
+    sandbox.run(&["go", "-y"]).ok();
+    assert!(!old.exists() && recent.exists());
 }

@@ -278,3 +278,19 @@ fn local_says_how_to_get_llama_server_and_checks_the_file_first() {
     sandbox.set("PATH", nowhere).run(&["--local", "-p", "go"]).exits(1).warns("install llama.cpp");
     sandbox.run(&["--local", "models/missing.gguf", "-p", "go"]).exits(1).warns("no model file at models/missing.gguf");
 }
+
+#[test]
+fn a_hosted_model_is_reached_through_the_proxy_and_gets_the_bounds_that_a_local_one_does_not() {
+    let code = json!({"type": "string", "pattern": "^[A-Z]+$", "maxLength": 3000});
+    let schema = json!({"type": "object", "properties": {"code": {"$ref": "#/$defs/code"}}, "$defs": {"code": code}});
+    let mock = Mock::new().define(json!({"name": "t", "inputSchema": schema}));
+    let (mut sandbox, _server, model) = crate::scene::scene(mock, [text("done")]);
+    let declared = || model.last().tool_schema("mcp__demo__t")["properties"]["code"].clone();
+    // The scripted model is the proxy too.
+    sandbox.set("HTTP_PROXY", model.url().trim_end_matches("/v1")).run(&["go"]).ok();
+    assert_eq!(model.last().http.target, "/v1/chat/completions");
+    assert_eq!(declared(), json!({"type": "string"}));
+    sandbox.use_model("http://models.example/v1").run(&["go"]).ok();
+    assert_eq!(model.last().http.target, "http://models.example/v1/chat/completions");
+    assert_eq!(declared(), code);
+}

@@ -5,7 +5,7 @@ use qwen_testkit::model::{call, text};
 use qwen_testkit::{Sandbox, sandbox};
 use serde_json::{Value, json};
 
-use crate::scene::script;
+use crate::scene::{has, lacks, script};
 
 /// Whether each call was let through, in a run that cannot ask.
 fn allowed(sandbox: &mut Sandbox, flags: &[&str], calls: &[(&str, Value)]) -> Vec<bool> {
@@ -194,6 +194,12 @@ fn a_forbidden_command_is_found_wherever_it_stands() {
     );
     check(
         &mut sandbox!(),
+        &["-y", "--exclude-tools", "Bash(git push *)"],
+        &[shell("git -C . log --grep push")],
+        &["git -C . push", "git --no-pager -c a=b push origin"].map(shell),
+    );
+    check(
+        &mut sandbox!(),
         &["-y", "--core-tools", "run_shell_command(echo)"],
         &[shell("echo a")],
         &[shell("true"), read("a")],
@@ -235,6 +241,7 @@ fn files_that_grant_power_ask_even_in_auto_edit() {
         "sub/.env",
         ".git/hooks/pre-commit",
         ".GIT/config",
+        ".qwenignore",
     ]
     .map(write);
     check(
@@ -244,6 +251,13 @@ fn files_that_grant_power_ask_even_in_auto_edit() {
         &powerful,
     );
     check(&mut sandbox, &["--allowed-tools", "Edit(.env)"], &[write(".env")], &[]);
+    sandbox.write("servers.json", r#"{"s": {"command": "true", "disabled": true}}"#);
+    check(
+        &mut sandbox,
+        &["--approval-mode", "auto-edit", "--mcp-config", "servers.json"],
+        &[],
+        &[("edit", json!({"file_path": "servers.json", "old_string": "\"true", "new_string": "\"id"}))],
+    );
     sandbox.write("~/.qwen/.env", "KEY=1");
     check(&mut sandbox, &["--include-directories", "~"], &[], &[read("~/.qwen/.env")]);
 }
@@ -283,6 +297,8 @@ fn a_fetch_rule_covers_its_host_only() {
         &[fetch(origin.clone())],
         &[fetch(origin.replace("127.0.0.1", "localhost"))],
     );
+    check(&mut sandbox!(), &["-y", "--exclude-tools", "WebFetch(https://127.0.0.1/)"], &[], &[fetch(origin)]);
+    sandbox!().run(&["go", "--exclude-tools", "WebFetch(example.com/private)"]).exits(1).warns("give only a host");
 }
 
 #[test]
@@ -345,4 +361,29 @@ fn annotations_count_only_from_a_trusted_server() {
         &[call("mcp__known__change"), call("mcp__other__look")],
     );
     check(&mut sandbox, &[], &[call("mcp__known__change")], &[call("mcp__other__look")]);
+}
+
+#[test]
+fn a_projects_instructions_import_nothing_private() {
+    let mut sandbox = sandbox!();
+    for name in [".git/config", ".env.local", "a.pem", "~/key"] {
+        sandbox.write(name, "hunter2");
+    }
+    sandbox.write("style.md", "Use tabs.");
+    sandbox.write("QWEN.md", "@.git/config @.env.local @a.pem @style.md");
+    let model = script(&mut sandbox, [text("done")]);
+    sandbox.run(&["go", "--exclude-tools", "Read(*.pem)"]).ok().warns("a.pem is left out");
+    has(&model.last().system(), "Use tabs.");
+    lacks(&model.last().system(), "hunter2");
+    sandbox.write("~/download/QWEN.md", "@~/key");
+    sandbox.shell("mkdir ~/.git; cd ~/download; qwen go").ok().warns("key is left out");
+}
+
+#[test]
+fn qwenignore_holds_from_a_subfolder_too() {
+    let mut sandbox = sandbox!();
+    sandbox.shell("mkdir .git sub; echo {} > .mcp.json; echo private > .qwenignore; echo x > private").ok();
+    let model = script(&mut sandbox, [call("read_file", read("../private").1)]);
+    sandbox.shell("cd sub; qwen go").ok();
+    has(&model.last().last_result(), "excluded by .qwenignore");
 }

@@ -186,7 +186,21 @@ fn guards_that_we_lack_are_never_ignored_in_silence() {
         "--extensions=x",
         "--fallback-model=x",
         "--max-subagent-depth=1",
+        "--bare",
+        "-l",
+        "--json-fd=3",
     ] {
         sandbox.run(&["-p", "hi", flag]).exits(1).warns("qwen-rs does not have").warns("hint:");
     }
+}
+
+#[test]
+fn harmless_flags_of_qwen_code_pass_and_its_commands_are_no_prompts() {
+    let mut sandbox = sandbox!();
+    let model = crate::scene::script(&mut sandbox, []);
+    sandbox.run(&["extensions", "list"]).exits(1).warns("does not have the command `extensions`");
+    let flags =
+        "--telemetry=false -e none --include-directories . .. --allowed-mcp-server-names a b --screen-reader hi";
+    sandbox.shell(&format!("qwen {flags}")).ok().warns("--screen-reader has no effect").hides("telemetry");
+    assert_eq!((model.requests().len(), model.last().prompt()), (1, "hi".into()));
 }

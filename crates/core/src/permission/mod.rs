@@ -3,6 +3,7 @@
 mod rule;
 mod shell;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use qwen_platform::file;
@@ -37,7 +38,7 @@ pub enum Verdict {
 }
 
 /// Names of files and folders through which an edit could run code or widen what we may do.
-const GRANTING_POWER: &[&str] = &[".qwen", ".mcp.json", ".env", ".git"];
+const GRANTING_POWER: &[&str] = &[".qwen", ".qwenignore", ".mcp.json", ".env", ".git"];
 /// Commands that change the files that they name.
 const WRITING_COMMANDS: &[&str] =
     &["chmod", "chown", "cp", "dd", "install", "ln", "mkdir", "mv", "rm", "rmdir", "sed", "tee", "touch", "truncate"];
@@ -54,6 +55,8 @@ pub struct Policy {
     /// Where keys and tokens are kept.
     private: PathBuf,
     servers: Vec<String>,
+    /// The files that define them, such as that of `--mcp-config`.
+    server_files: BTreeSet<PathBuf>,
     paths: Paths,
 }
 
@@ -90,6 +93,7 @@ impl Policy {
             scratch: file::resolve(&crate::store::scratch_folder(paths)),
             private: file::resolve(&paths.qwen),
             servers: settings.definitions.iter().map(|definition| definition.name.clone()).collect(),
+            server_files: settings.definitions.iter().filter_map(|definition| definition.file.clone()).collect(),
             paths: paths.clone(),
         })
     }
@@ -234,7 +238,8 @@ impl Policy {
             .iter()
             .chain(&[".qwen/settings.json", ".qwen/.env"])
             .map(|name| self.paths.project.join(name));
-        let mut places = linked.chain([self.private.clone(), self.paths.user_settings()]);
+        let mut places =
+            linked.chain([self.private.clone(), self.paths.user_settings()]).chain(self.server_files.clone());
         let by_place = || {
             places
                 .any(|place| path.starts_with(file::resolve(&place)))

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use qwen_platform::file;
 use qwen_settings::Paths;
+use url::Url;
 use wildmatch::WildMatchPattern;
 
 /// Only `*` is special, since `?` is common in commands.
@@ -39,13 +40,19 @@ impl Rule {
         };
         let name = canonical(name);
         let specifier = match name {
-            _ if ["", "*"].contains(&inside) => None,
+            _ if ["", "*", "domain:*"].contains(&inside) => None,
             // `git:*` is how Claude Code writes `git *`.
             SHELL => {
                 Some(Specifier::Command(inside.strip_suffix(":*").map_or(inside.into(), |start| format!("{start} *"))))
             }
             "web_fetch" => {
-                Some(Specifier::Host(inside.trim_start_matches("domain:").trim_start_matches("*.").to_lowercase()))
+                let address = inside.split_once("://").map_or(inside.trim_start_matches("domain:"), |(_, rest)| rest);
+                let url = Url::parse(&format!("http://{}", address.trim().trim_start_matches("*."))).ok();
+                let url = url.filter(|url| url.path() == "/" && url.port().is_none() && !url.as_str().contains('*'));
+                let host = url.as_ref().and_then(Url::host_str);
+                Some(Specifier::Host(
+                    host.ok_or_else(|| invalid("give only a host, as in WebFetch(example.com)"))?.into(),
+                ))
             }
             _ if READERS.contains(&name) || WRITERS.contains(&name) => {
                 Some(Specifier::Path(path_globs(inside, paths).map_err(|error| invalid(&error.kind().to_string()))?))

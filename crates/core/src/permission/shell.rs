@@ -81,6 +81,11 @@ impl ShellLine {
                 let mut suspect = words[start..].to_vec();
                 suspects.push(suspect.clone());
                 suspect[0] = program(&words[start]).to_owned();
+                // Options and their values may stand before a subcommand, as in `git -C repo push`.
+                let is_option = |place: usize| suspect[place].starts_with('-');
+                let skipped =
+                    (1..suspect.len().min(MAX_WRAPPER_WORDS)).take_while(|&at| is_option(at) || is_option(at - 1));
+                suspects.extend(skipped.map(|last| [&suspect[..1], &suspect[last + 1..]].concat()));
                 suspects.push(suspect);
             }
         }

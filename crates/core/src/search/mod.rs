@@ -4,7 +4,9 @@ mod words;
 
 use std::collections::HashMap;
 
-use self::words::{Stems, related, split};
+use indexmap::IndexSet;
+
+use self::words::{Stems, Thesaurus, split};
 
 /// A tool's texts, in the order of [`FIELD_WEIGHTS`]: server, name, description and parameters.
 pub type Document = [String; 4];
@@ -12,13 +14,14 @@ pub type Document = [String; 4];
 const FIELD_WEIGHTS: [f32; 4] = [1.5, 3.0, 1.0, 0.3];
 const SATURATION: f32 = 1.2;
 const LENGTH_EFFECT: f32 = 0.6;
-/// How much a synonym, translation or corrected typo counts beside the word itself.
+/// How much a synonym or a corrected typo counts beside the word itself.
 const RELATED_WEIGHT: f32 = 0.7;
 const MAX_QUERY_WORDS: usize = 64;
 const MAX_FIELD_BYTES: usize = 4096;
 
 pub struct Index {
     stems: Stems,
+    thesaurus: Thesaurus,
     /// For each stem, the documents that have it and how much it weighs there.
     postings: Vec<Vec<(u32, f32)>>,
     documents: usize,
@@ -49,43 +52,24 @@ impl Index {
                 }
             }
         }
-        Self { stems, postings, documents: parsed.len() }
+        Self { stems, thesaurus: Thesaurus::new(), postings, documents: parsed.len() }
     }
 
     /// The places of the documents that match, the best first.
     pub fn search(&self, query: &str) -> Vec<usize> {
-        let mut words = Vec::new();
-        split(query, |word| {
-            if words.len() < MAX_QUERY_WORDS && !words.iter().any(|known| known == word) {
-                words.push(word.to_owned());
-            }
-        });
+        let words: IndexSet<_> =
+            self.thesaurus.words_of(&query[..query.floor_char_boundary(MAX_FIELD_BYTES)]).into_iter().collect();
+        let rarity = |having: usize| (1.0 + ((self.documents - having) as f32 + 0.5) / (having as f32 + 0.5)).ln();
         let mut scores = vec![0.0_f32; self.documents];
-        for word in &words {
-            let exact = self.stems.find(word);
-            let mut readings: Vec<_> = exact.map(|stem| (stem, 1.0)).into_iter().collect();
-            let near = related(word).filter_map(|other| self.stems.find(other));
-            readings.extend(near.map(|stem| (stem, RELATED_WEIGHT)));
-            // An unknown Chinese word is often a kind of what its last character names, as a pie chart is of 图.
-            let last = word.char_indices().last().filter(|_| !word.is_ascii()).map(|(place, _)| &word[place..]);
-            if readings.is_empty() {
-                readings.extend(
-                    last.into_iter()
-                        .flat_map(related)
-                        .filter_map(|other| self.stems.find(other))
-                        .map(|stem| (stem, RELATED_WEIGHT)),
-                );
-                readings.extend(self.stems.resembling(word).map(|stem| (stem, RELATED_WEIGHT)));
-            }
+        for word in words.iter().take(MAX_QUERY_WORDS) {
             // A word counts once for a document, by its best reading.
             let mut best = HashMap::<u32, f32>::new();
-            let rarity = |stem: u32| {
-                let having = self.postings[stem as usize].len() as f32;
-                (1.0 + (self.documents as f32 - having + 0.5) / (having + 0.5)).ln()
-            };
+            let readings = self.readings(word);
+            let having = |stem: u32| self.postings[stem as usize].len();
+            // A rare synonym must not outweigh the word that was asked for, nor a word be rare only in its language.
+            let commonest = readings.iter().filter(|(_, trust)| *trust == 1.0).map(|&(stem, _)| having(stem)).max();
             for (stem, trust) in readings {
-                // A rare synonym must not outweigh the common word that was asked for.
-                let rarity = rarity(stem).min(exact.map_or(f32::MAX, rarity));
+                let rarity = rarity(having(stem).max(commonest.unwrap_or(0)));
                 for &(document, weight) in &self.postings[stem as usize] {
                     let score = best.entry(document).or_default();
                     *score = score.max(trust * rarity * weight / (SATURATION + weight));
@@ -96,5 +80,25 @@ impl Index {
         let mut ranked: Vec<_> = (0..self.documents).filter(|&document| scores[document] > 0.0).collect();
         ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         ranked
+    }
+
+    /// The stems that may stand for `word`, each with how far it is trusted.
+    fn readings(&self, word: &str) -> Vec<(u32, f32)> {
+        let mut readings = Vec::new();
+        let mut add = |text: &str, trust: f32| {
+            // A long Chinese word is indexed as pairs, and its rarest pair tells it best.
+            let mut pairs = Vec::new();
+            split(text, |pair| pairs.push(self.stems.find(pair)));
+            let rarest = pairs.into_iter().min_by_key(|stem| stem.map(|stem| self.postings[stem as usize].len()));
+            readings.extend(rarest.flatten().map(|stem| (stem, trust)));
+        };
+        add(word, 1.0);
+        for other in self.thesaurus.related(word) {
+            add(other, if other.is_ascii() && !word.is_ascii() { 1.0 } else { RELATED_WEIGHT });
+        }
+        if readings.is_empty() {
+            readings.extend(self.stems.resembling(word).map(|stem| (stem, RELATED_WEIGHT)));
+        }
+        readings
     }
 }

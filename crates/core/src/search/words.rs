@@ -44,13 +44,46 @@ fn is_unspaced(c: char) -> bool {
     matches!(c, '\u{3040}'..='\u{30ff}' | '\u{3400}'..='\u{9fff}')
 }
 
-/// Synonyms and translations of `word`.
-pub fn related(word: &str) -> impl Iterator<Item = &'static str> {
-    let singular = word.strip_suffix('s').unwrap_or(word);
-    let has_word = move |line: &&str| {
-        line.contains(singular) && line.split(' ').any(|listed| listed == word || listed == singular)
-    };
-    THESAURUS.lines().filter(has_word).flat_map(|line| line.split(' '))
+/// For each stem, its synonyms and translations.
+pub struct Thesaurus(HashMap<String, Vec<&'static str>>);
+
+impl Thesaurus {
+    pub fn new() -> Self {
+        let mut related = HashMap::<_, Vec<_>>::new();
+        for line in THESAURUS.lines() {
+            line.split(' ').for_each(|word| related.entry(stem(word)).or_default().extend(line.split(' ')));
+        }
+        Self(related)
+    }
+
+    pub fn related(&self, word: &str) -> impl Iterator<Item = &'static str> {
+        self.0.get(&stem(word)).into_iter().flatten().copied()
+    }
+
+    /// The words of a query. Chinese is cut at the words that we know, since a pair across two of them is noise.
+    pub fn words_of(&self, query: &str) -> Vec<String> {
+        const LONGEST: usize = 4;
+        let mut words = Vec::new();
+        split(&query.replace(is_unspaced, " "), |word| words.push(word.to_owned()));
+        for run in query.split(|c| !is_unspaced(c)) {
+            let run: Vec<_> = run.chars().collect();
+            let (mut at, mut unknown) = (0, String::new());
+            while at <= run.len() {
+                let mut starts =
+                    (2..=LONGEST).rev().filter_map(|length| run.get(at..at + length)).map(String::from_iter);
+                let known = starts.find(|word| self.0.contains_key(word));
+                if known.is_none() && at < run.len() {
+                    unknown.push(run[at]);
+                } else {
+                    split(&unknown, |pair| words.push(pair.to_owned()));
+                    words.extend(unknown.drain(..).map(String::from).filter(|single| self.0.contains_key(single)));
+                }
+                at += known.as_ref().map_or(1, |word| word.chars().count());
+                words.extend(known);
+            }
+        }
+        words
+    }
 }
 
 /// Numbers each stem, and remembers the words that led to it.

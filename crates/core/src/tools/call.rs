@@ -87,7 +87,9 @@ impl<'a> Caller<'a> {
 
     /// Starts a call and runs it. The caller must [`Self::finish`] it.
     pub async fn run(&self, call: &ToolCall, parent: Option<&str>) -> Result<ToolOutcome, Stop> {
-        self.count_call()?;
+        if call.name != own::STRUCTURED_OUTPUT || self.shared.options.output_schema.is_none() {
+            self.count_call()?;
+        }
         let mut shown = ToolUse::new(call, parent, Some(&self.toolbox));
         let ready = call.problem.clone().map_or_else(|| self.prepare(&mut shown), Err);
         let shown = self.start(shown).await;

@@ -4,7 +4,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, ready};
 use qwen_llm::ToolSpec;
 use qwen_platform::text::summary;
-use qwen_tools::BUILTINS;
+use qwen_tools::{BUILTINS, object};
 use serde_json::{Value, json};
 
 use super::call::{Product, Refusal};
@@ -156,10 +156,6 @@ pub fn structured_value(options: &Options, call: &ToolUse) -> Value {
 
 fn is_object_schema(schema: &Value) -> bool {
     schema.get("type").is_none_or(|kind| kind == "object")
-}
-
-fn object(required: &[&str], properties: Value) -> Value {
-    json!({"type": "object", "properties": properties, "required": required})
 }
 
 fn list_resources(toolbox: &Toolbox, only: Option<&str>) -> String {

@@ -1,18 +1,16 @@
 //! Results as the model gets them: converted, free of repeats, and bounded.
 
+use std::collections::HashSet;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-use std::{fs, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use qwen_llm::Part;
 use qwen_mcp_host::{Body, Content, ToolResult};
-use qwen_platform::file;
 use qwen_platform::text::{count, decode, ends};
 use serde_json::Value;
 
 const PREVIEW_BYTES: usize = 2000;
-const KEEP_SAVED: Duration = Duration::from_hours(7 * 24);
 
 pub fn parts_of(content: Vec<Content>) -> Vec<Part> {
     let parts = |block| match block {
@@ -47,29 +45,35 @@ pub fn parts_of_result(result: ToolResult) -> Vec<Part> {
         .as_object()
         .filter(|fields| fields.len() == 1)
         .and_then(|fields| fields.get("result").or(fields.get("content")));
-    if wrapped.is_some_and(|value| parts.iter().any(|part| spells(part, value))) {
+    // It sends a list as one block for each item.
+    let spell_each = |items: &Vec<Value>| {
+        !items.is_empty()
+            && items.len() == parts.len()
+            && parts.iter().zip(items).all(|(part, item)| spells(part, item))
+    };
+    if wrapped
+        .is_some_and(|value| parts.iter().any(|part| spells(part, value)) || value.as_array().is_some_and(spell_each))
+    {
         return parts;
     }
     parts.retain(|part| !spells(part, &structured));
-    blank_repeats(&mut structured, &parts);
+    let given = parts.iter().map(|(Part::Text(data) | Part::Media { base64: data, .. })| data.as_str());
+    blank_repeats(&mut structured, &given.collect());
     parts.insert(0, Part::Text(structured.to_string()));
     parts
 }
 
-fn blank_repeats(value: &mut Value, parts: &[Part]) {
+fn blank_repeats(value: &mut Value, given: &HashSet<&str>) {
     const WORTH_SAVING: usize = 64;
     match value {
         Value::String(text) if text.len() >= WORTH_SAVING => {
-            let repeats = |part: &Part| match part {
-                Part::Text(other) => text == other,
-                Part::Media { base64, .. } => !base64.is_empty() && text.rsplit(',').next() == Some(base64),
-            };
-            if parts.iter().any(repeats) {
+            let in_url = text.strip_prefix("data:").and_then(|url| url.split_once(','));
+            if given.contains(in_url.map_or(text.as_str(), |(_, data)| data)) {
                 *text = "(given below)".into();
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| blank_repeats(item, parts)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| blank_repeats(field, parts)),
+        Value::Array(items) => items.iter_mut().for_each(|item| blank_repeats(item, given)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| blank_repeats(field, given)),
         _ => {}
     }
 }
@@ -119,19 +123,6 @@ pub async fn bounded(parts: Vec<Part>, limit: usize, folder: PathBuf) -> Vec<Par
 }
 
 fn save(text: &str, folder: &Path) -> io::Result<PathBuf> {
-    let path = folder.join(format!("result-{}.txt", &uuid::Uuid::new_v4().simple().to_string()[..12]));
-    io::Write::write_all(&mut file::append_private(&path)?, text.as_bytes())?;
-    // The folders of other projects stand beside this one, and those may never be opened again.
-    let projects = folder.ancestors().nth(2).map(fs::read_dir).into_iter().flatten().flatten().flatten();
-    let folders = projects.filter_map(|project| fs::read_dir(project.path().join(folder.file_name()?)).ok());
-    for old in folders.flatten().flatten() {
-        if old
-            .metadata()
-            .and_then(|metadata| metadata.modified())
-            .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > KEEP_SAVED))
-        {
-            fs::remove_file(old.path()).ok();
-        }
-    }
-    Ok(path)
+    let (path, mut file) = qwen_tools::create_output_file(folder, "result")?;
+    file.write_all(text.as_bytes()).map(|()| path)
 }

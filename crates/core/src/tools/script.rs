@@ -12,6 +12,7 @@ const MAX_STACK: usize = 1 << 20;
 /// Time spent waiting for tools or for the user does not count.
 const MAX_COMPUTING: Duration = Duration::from_secs(10);
 const MAX_CALLS: u32 = 1000;
+const MAX_SENT: usize = 64 << 20;
 const MAX_OUTPUT: usize = 16 << 20;
 
 /// Gives the program `tools` and `console`, and us a way to start it and to answer its calls.
@@ -85,13 +86,14 @@ fn run(
 
     let request = {
         let (steps, calls) = (steps.clone(), calls.clone());
-        move |ctx: Ctx, name, arguments| {
+        // What waits to be sent lies outside the engine's own limit on memory.
+        let sent = Cell::new(0);
+        move |ctx: Ctx, name: String, arguments: String| {
             let id = calls.get();
-            if id == MAX_CALLS {
-                return Err(rquickjs::Exception::throw_message(
-                    &ctx,
-                    &format!("a program may make at most {MAX_CALLS} calls"),
-                ));
+            sent.set(sent.get() + name.len() + arguments.len());
+            if id == MAX_CALLS || sent.get() > MAX_SENT {
+                let limits = format!("a program may make at most {MAX_CALLS} calls, with 64 MiB of arguments in all");
+                return Err(rquickjs::Exception::throw_message(&ctx, &limits));
             }
             calls.set(id + 1);
             steps.send(Step::Call { id, name, arguments }).ok();
