@@ -95,8 +95,11 @@ fn a_server_may_clean_up_when_its_stdin_closes_and_exit_does_not_wait_for_it() {
     eventually("it has cleaned up", || sandbox.path("cleaned").exists());
 }
 
-#[test]
-fn no_process_outlives_a_kill_or_a_closed_terminal() {
+#[cfg(unix)]
+#[tokio::test]
+async fn no_process_outlives_a_kill_or_a_closed_terminal() {
+    // Under `nohup` children would inherit an ignored SIGHUP. One that we handle is reset for them.
+    let _handled = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup()).unwrap();
     let runs = ["KILL", "HUP", "TERM"].map(|signal| {
         let (sandbox, server, qwen) = stubborn_call();
         sandbox.shell(&format!("kill -s {signal} {}", qwen.id())).ok();

@@ -298,7 +298,9 @@ fn a_fetch_rule_covers_its_host_only() {
         &[fetch(origin.replace("127.0.0.1", "localhost"))],
     );
     check(&mut sandbox!(), &["-y", "--exclude-tools", "WebFetch(https://127.0.0.1/)"], &[], &[fetch(origin)]);
-    sandbox!().run(&["go", "--exclude-tools", "WebFetch(example.com/private)"]).exits(1).warns("give only a host");
+    let mut sandbox = sandbox!();
+    script(&mut sandbox, []);
+    sandbox.run(&["go", "--exclude-tools", "WebFetch(example.com/private)"]).exits(1).warns("give only a host");
 }
 
 #[test]

@@ -28,7 +28,8 @@ enum Item<'a> {
 
 impl Received {
     pub(super) fn new(request: http::Request) -> Option<Self> {
-        let api = match request.path() {
+        // A request through a proxy has the whole URL.
+        let api = match &request.path()[request.path().find("/v1/")?..] {
             "/v1/chat/completions" => Api::Chat,
             "/v1/responses" => Api::Responses,
             "/v1/messages" => Api::Anthropic,
