@@ -1,12 +1,11 @@
 //! The one loop: take what has happened, then draw a frame. While nothing happens, nothing runs.
 
-use std::cell::RefCell;
 use std::collections::{HashSet, VecDeque};
 use std::error::Error;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures::future::LocalBoxFuture;
@@ -16,14 +15,14 @@ use qwen_core::mcp::{Catalog, Status};
 use qwen_core::settings::Settings;
 use qwen_core::{Event, Options, Question, Resume, Saved, Session, State, Stop, llm};
 use qwen_platform::Env;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 
-use crate::actions::KEYS;
 use crate::composer::{Composer, History};
-use crate::dialogs::{Dialog, Kind, Menu, Page, Reply, model, pickers, questions, trust};
+use crate::dialogs::Dialog;
 use crate::footer::{announce, footer};
-use crate::input::{Key, Keyboard};
-use crate::line::{DIM, Line, PLAIN, View, line, lines};
+use crate::input::{Key, Keyboard, typed_ahead};
+use crate::keys::KEYS;
+use crate::line::{DIM, Line, PLAIN, View, line};
 use crate::terminal::{Terminal, catch_panics};
 use crate::transcript::{TICK, Transcript, banner};
 
@@ -31,9 +30,6 @@ use crate::transcript::{TICK, Transcript, banner};
 const FRAME: Duration = Duration::from_millis(8);
 /// The most time that events may take before keys and the screen get their turn.
 const EVENT_BUDGET: Duration = Duration::from_millis(3);
-/// A question waits for such a pause in the typing, and then takes no keys for a moment.
-pub const TYPING_PAUSE: Duration = Duration::from_millis(1000);
-pub const DEAF_TIME: Duration = Duration::from_millis(300);
 /// How long the prompt of `-i` waits for servers that are starting.
 const FIRST_PROMPT_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -70,16 +66,17 @@ pub struct App {
     /// What stands in the footer until the next key, with the key that it asks for again.
     pub hint: Option<(String, Option<Key>)>,
     pub shows_keys: bool,
-    /// What was sent and the agent has not taken up, the last that it took, and that again if its turn failed.
+    /// What was sent and the agent has not taken up, and the last that it took.
     pub waiting: Vec<String>,
     taken: Option<String>,
-    pub failed: Option<String>,
+    /// What Ctrl+Y sends after a model error.
+    pub retry: Option<String>,
 
     pub dialogs: Vec<Dialog>,
-    questions: VecDeque<Question>,
+    pub questions: VecDeque<Question>,
     /// What has been asked or shown that must not come up twice.
     pub asked: HashSet<String>,
-    picks_conversation: bool,
+    pub picks_conversation: bool,
     pub first_prompt: Option<String>,
     first_prompt_due: Option<Instant>,
     is_restarting: bool,
@@ -92,8 +89,8 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
     let env = settings.invocation.env.clone();
     let saves = options.record.or(settings.values.general.chat_recording).unwrap_or(true);
     let (history, folder) = (History::new(&settings, saves), settings.paths.short(&settings.paths.cwd));
-    let (mut composer, mut keyboard) = (Composer::new(history), Keyboard::default());
-    let early = (!opening.waits_for_servers).then(|| first_frame(&env, &mut composer, &mut keyboard)).transpose()?;
+    let mut composer = Composer::new(history);
+    let early = (!opening.waits_for_servers).then(|| first_frame(&env, &mut composer)).transpose()?;
     let (session, events) = Session::start(settings, options.clone())?;
     let (terminal, typed_ahead) = match early {
         Some(early) => early,
@@ -112,7 +109,7 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
         folder,
         transcript: Transcript::new(terminal.room().width, terminal.colours),
         terminal,
-        keyboard,
+        keyboard: Keyboard::default(),
         ending,
         exit: None,
         tasks: FuturesUnordered::new(),
@@ -122,7 +119,7 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
         shows_keys: false,
         waiting: opening.prompt.iter().cloned().collect(),
         taken: None,
-        failed: None,
+        retry: None,
         dialogs: Vec::new(),
         questions: VecDeque::new(),
         asked: HashSet::new(),
@@ -142,9 +139,9 @@ pub async fn run(settings: Settings, options: Options, opening: Opening) -> Resu
 }
 
 /// Shows the composer with what was typed ahead, before starting servers takes the processors. Returns those keys.
-fn first_frame(env: &Env, composer: &mut Composer, keyboard: &mut Keyboard) -> std::io::Result<(Terminal, Vec<Key>)> {
+fn first_frame(env: &Env, composer: &mut Composer) -> std::io::Result<(Terminal, Vec<Key>)> {
     let mut terminal = Terminal::open(env)?;
-    let keys = keyboard.typed_ahead();
+    let keys = typed_ahead();
     composer.set(&keys.iter().map_while(|key| if let Key::Char(c) = key { Some(c) } else { None }).collect::<String>());
     let mut view = View { rows: vec![banner(), Line::default()], caret: None };
     view.append(composer.view(terminal.room()));
@@ -159,7 +156,7 @@ impl App {
         let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
         loop {
             for key in keys {
-                self.close_settled(&mut Context::from_waker(Waker::noop()));
+                self.close_settled();
                 self.key(key)?;
             }
             if let Some(code) = self.exit {
@@ -216,18 +213,20 @@ impl App {
             has_changed = true;
             then(self);
         }
-        has_changed | self.close_settled(context) | self.transcript.poll(context).is_ready()
+        has_changed | self.poll_settled(context) | self.transcript.poll(context).is_ready()
     }
 
     fn event(&mut self, event: Event) {
         match &event {
             Event::User(text) => {
                 self.waiting.iter().position(|waiting| waiting == text).map(|place| self.waiting.remove(place));
-                (self.taken, self.failed) = (Some(text.clone()), None);
+                (self.taken, self.retry) = (Some(text.clone()), None);
             }
             Event::TurnEnded(outcome) => {
-                self.failed = self.taken.take().filter(|_| matches!(outcome, Err(Stop::Model(_))));
-                self.hint = self.failed.as_ref().map(|_| ("Press Ctrl+Y to try again".into(), None));
+                let failed = self.taken.take().filter(|_| matches!(outcome, Err(Stop::Model(_))));
+                // A prompt stays in the conversation. Sent twice, it would have the model do its work twice.
+                self.retry = failed.map(|text| if text.starts_with("/compress") { text } else { "Go on.".into() });
+                self.hint = self.retry.as_ref().map(|_| ("Press Ctrl+Y to try again".into(), None));
                 self.composer.forget_files();
             }
             Event::Reset => drop(self.terminal.clear()),
@@ -289,54 +288,22 @@ impl App {
         self.is_restarting = true;
     }
 
-    /// Opens what waits to be asked, and returns when to look again if nothing else happens.
+    /// Does what has become due, and returns when to look again if nothing else happens.
     fn advance(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        self.close_settled(&mut Context::from_waker(Waker::noop()));
-        let is_at_work = !self.composer.is_empty() || !self.dialogs.is_empty();
-        let pause = self.typed_at.map(|typed| typed + TYPING_PAUSE).filter(|&pause| pause > now && is_at_work);
-        if pause.is_none()
-            && !self.dialogs.iter().any(|dialog| dialog.is_unasked)
-            && let Some(dialog) = self.next_question()
-        {
-            self.open(Dialog { deaf_until: Some(now + DEAF_TIME), is_unasked: true, ..dialog });
-        }
-        self.transcript.hold(self.dialogs.iter().any(|dialog| dialog.is_unasked && dialog.question.is_some()));
-        let mut due = vec![pause, self.transcript.is_animated().then(|| now + TICK)];
-        if let Some(dialog) = self.dialogs.last_mut() {
-            dialog.deaf_until.take_if(|until| *until <= now);
-            due.push(dialog.deaf_until);
-            due.push(matches!(&dialog.kind, Kind::Menu(menu) if menu.ticks).then(|| now + TICK));
-        } else if self.first_prompt.is_some() && !self.is_restarting {
-            let latest = *self.first_prompt_due.get_or_insert(now + FIRST_PROMPT_PATIENCE);
-            let is_starting =
-                self.session.host().catalog().servers.iter().any(|server| server.status == Status::Starting);
-            if let Some(prompt) = self.first_prompt.take_if(|_| !is_starting || latest <= now) {
-                self.waiting.retain(|waiting| *waiting != prompt);
-                self.run_line(prompt, false);
-            }
-            due.push(Some(latest));
-        }
-        self.refresh_ticking();
-        due.into_iter().flatten().min()
+        let due = [self.advance_dialogs(now), self.send_first_prompt(now)];
+        due.into_iter().flatten().chain(self.transcript.is_animated().then(|| now + TICK)).min()
     }
 
-    fn next_question(&mut self) -> Option<Dialog> {
-        if let Some(dialog) = trust::next(self) {
-            return Some(dialog);
+    fn send_first_prompt(&mut self, now: Instant) -> Option<Instant> {
+        if self.first_prompt.is_none() || self.is_restarting || !self.dialogs.is_empty() {
+            return None;
         }
-        if self.asked.insert("the model".into()) && self.session.check_model().is_err() {
-            return Some(model::setup(self));
-        }
-        if std::mem::take(&mut self.picks_conversation) {
-            return Some(pickers::conversations(self, true));
-        }
-        while let Some(question) = self.questions.pop_front() {
-            let dialog = questions::dialog(question, self);
-            if let Some(dialog) = dialog.filter(|dialog| !dialog.is_settled(&mut Context::from_waker(Waker::noop()))) {
-                return Some(dialog);
-            }
-        }
+        let latest = *self.first_prompt_due.get_or_insert(now + FIRST_PROMPT_PATIENCE);
+        let is_starting = self.session.host().catalog().servers.iter().any(|server| server.status == Status::Starting);
+        let Some(prompt) = self.first_prompt.take_if(|_| !is_starting || latest <= now) else { return Some(latest) };
+        self.waiting.retain(|waiting| *waiting != prompt);
+        self.run_line(prompt, false);
         None
     }
 
@@ -350,6 +317,7 @@ impl App {
             None => {
                 let mut bottom = self.composer.view(room);
                 let hint = self.hint.as_ref().map(|(hint, _)| hint.as_str());
+                let hint = hint.or(self.composer.is_shell().then_some("Enter runs this in your shell"));
                 let hint = hint.or((!self.questions.is_empty()).then_some("A question waits for you to stop typing"));
                 bottom.rows.extend(match self.composer.suggestions(room) {
                     _ if self.shows_keys => KEYS.lines().map(|keys| line("  ", PLAIN).with(keys, DIM)).collect(),
@@ -391,82 +359,5 @@ impl App {
         then: impl FnOnce(&mut Self, T) + 'static,
     ) {
         self.tasks.push(work.map(|outcome| Box::new(move |app: &mut Self| then(app, outcome)) as Then).boxed_local());
-    }
-
-    /// As [`Self::spawn`], with a dialog that shows `status` meanwhile, and in which Esc cancels the work.
-    pub fn wait<T: 'static>(
-        &mut self,
-        title: &str,
-        status: Rc<RefCell<String>>,
-        work: impl Future<Output = T> + 'static,
-        then: impl FnOnce(&mut Self, T) + 'static,
-    ) {
-        let ((sender, closed), title) = (oneshot::channel::<()>(), title.to_owned());
-        let page = move |_: &Session| Page {
-            escape: Some("cancel"),
-            ..Page::new(&title, lines(&status.borrow(), DIM), Vec::new())
-        };
-        let mut menu = Menu::live(&self.session, page);
-        menu.ticks = true;
-        self.open(Dialog::from(menu).answering(&Reply::new(sender)));
-        let outcome = async move {
-            tokio::select! {
-                outcome = work => Some(outcome),
-                _ = closed => None,
-            }
-        };
-        self.spawn(outcome, |app, outcome| {
-            app.close_settled(&mut Context::from_waker(Waker::noop()));
-            if let Some(outcome) = outcome {
-                then(app, outcome);
-            }
-        });
-    }
-
-    pub fn open(&mut self, dialog: impl Into<Dialog>) {
-        self.dialogs.push(dialog.into());
-    }
-
-    pub fn close(&mut self) {
-        self.dialogs.pop();
-    }
-
-    /// Closes all but the questions that wait for an answer.
-    pub fn close_all(&mut self) {
-        self.dialogs.retain(|dialog| dialog.question.is_some());
-    }
-
-    fn close_settled(&mut self, context: &mut Context) -> bool {
-        let before = self.dialogs.len();
-        self.dialogs.retain(|dialog| !dialog.is_settled(context));
-        self.dialogs.len() < before
-    }
-
-    fn refresh_dialogs(&mut self) {
-        for dialog in &mut self.dialogs {
-            if let Kind::Menu(menu) = &mut dialog.kind {
-                menu.refresh(&self.session);
-            }
-        }
-    }
-
-    fn refresh_ticking(&mut self) {
-        if let Some(Dialog { kind: Kind::Menu(menu @ Menu { ticks: true, .. }), .. }) = self.dialogs.last_mut() {
-            menu.refresh(&self.session);
-        }
-    }
-
-    /// Shows an error in the open form, where it can be mended, or else in the transcript.
-    pub fn fail(&mut self, error: String) {
-        match self.dialogs.last_mut() {
-            Some(Dialog { kind: Kind::Form(form), question: None, .. }) => form.fail(error),
-            _ => self.transcript.error(&error),
-        }
-    }
-
-    /// Has the session read the settings again after this change to them, or says why it failed.
-    pub fn changed<T>(&mut self, change: Result<T, qwen_core::settings::Error>) -> Option<T> {
-        let outcome = change.map_err(|error| error.to_string()).and_then(|value| self.session.reload().map(|()| value));
-        outcome.map_err(|error| self.fail(error)).ok()
     }
 }

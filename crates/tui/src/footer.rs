@@ -78,13 +78,22 @@ pub fn announce(old: &Catalog, new: &Catalog, transcript: &mut Transcript) {
             continue;
         };
         match (&before.status, &server.status) {
+            (Status::Blocked(_), Status::Blocked(_)) => {}
+            (_, Status::Blocked(blocked)) if blocked.kind == BlockedKind::Disabled => {
+                transcript.note(&about(server, "was disabled."));
+            }
+            (Status::Blocked(blocked), _) if blocked.kind == BlockedKind::Disabled => {
+                transcript.note(&about(server, "was enabled."));
+            }
             (Status::Blocked(_), _) | (_, Status::Blocked(_)) => {}
             _ if before.config.entry() != server.config.entry() => transcript.note(&about(server, "has new settings.")),
             (Status::Restarting(_), Status::Restarting(_)) => {}
-            (_, Status::Restarting(failure)) => transcript.warn(&about(server, &format!("is restarting: {failure}"))),
+            (_, Status::Restarting(failure)) => {
+                transcript.warn(&about(server, &format!("is restarting: {}", failure.reason)))
+            }
             (Status::Restarting(_), Status::Ready) => transcript.note(&about(server, "is back.")),
             (Status::Ready | Status::Restarting(_), Status::Failed(failure)) => {
-                transcript.error(&about(server, &format!("has stopped: {failure}")));
+                transcript.error(&about(server, &format!("has stopped: {}", failure.reason)));
             }
             _ => {}
         }

@@ -1,11 +1,15 @@
 //! Keys and pastes, also from terminals that do not mark a paste.
 
-use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use crossterm::event::{self, Event, EventStream, KeyCode, KeyEventKind, KeyModifiers};
 use futures::StreamExt;
 
+/// Keys this close together came in one read. With no wait at all, crossterm may not look at what it has read.
+const KEY_GAP: Duration = Duration::from_micros(200);
+/// A longer burst is a paste even with no line break in it.
+const LONGEST_TYPED: usize = 500;
 /// Text that follows an unmarked paste this closely is more of it.
 const PASTE_GAP: Duration = Duration::from_millis(50);
 
@@ -33,7 +37,6 @@ pub const BACKSPACE: Key = Key::Plain(KeyCode::Backspace);
 #[derive(Default)]
 pub struct Keyboard {
     events: Option<EventStream>,
-    last_paste: Option<Instant>,
 }
 
 impl Keyboard {
@@ -42,38 +45,36 @@ impl Keyboard {
         self.events = None;
     }
 
-    /// The keys that are there already.
-    pub fn typed_ahead(&mut self) -> Vec<Key> {
-        let next = || event::poll(Duration::ZERO).ok().filter(|&has_come| has_come).and_then(|_| event::read().ok());
-        self.join_paste(std::iter::from_fn(next).filter_map(key_of).collect())
-    }
-
     /// All the keys that have come, which is none after a resize. `None` if the terminal is gone.
     pub fn poll(&mut self, context: &mut Context) -> Poll<Option<Vec<Key>>> {
-        let (mut keys, mut resized) = (Vec::new(), false);
-        while let Poll::Ready(event) = self.events.get_or_insert_default().poll_next_unpin(context) {
-            match event {
-                Some(Ok(Event::Resize(..))) => resized = true,
-                Some(Ok(event)) => keys.extend(key_of(event)),
-                Some(Err(_)) | None => return Poll::Ready(None),
-            }
-        }
-        if keys.is_empty() && !resized {
-            return Poll::Pending;
-        }
-        Poll::Ready(Some(self.join_paste(keys)))
+        let event = ready!(self.events.get_or_insert_default().poll_next_unpin(context));
+        Poll::Ready(event.and_then(Result::ok).map(|event| burst(key_of(event))))
     }
+}
 
-    fn join_paste(&mut self, keys: Vec<Key>) -> Vec<Key> {
-        // Nobody types a line break and more text within one read.
-        let continues = self.last_paste.is_some_and(|last| last.elapsed() < PASTE_GAP);
-        let is_paste = |text: &String| continues || text.trim_end_matches(['\r', '\n']).contains('\r');
-        if let Some(text) = keys.iter().map(as_text).collect::<Option<String>>().filter(is_paste) {
-            self.last_paste = Some(Instant::now());
-            return vec![paste(&text)];
+/// The keys that are there already.
+pub fn typed_ahead() -> Vec<Key> {
+    burst(None)
+}
+
+/// `first` and the keys that came with it, as one paste if nobody could have typed them.
+fn burst(first: Option<Key>) -> Vec<Key> {
+    let within = |gap| {
+        let next = move || event::poll(gap).ok().filter(|&has_come| has_come).and_then(|_| event::read().ok());
+        std::iter::from_fn(next).filter_map(key_of)
+    };
+    let mut keys: Vec<_> = first.into_iter().chain(within(KEY_GAP)).collect();
+    let is_paste = |text: &String| text.len() > LONGEST_TYPED || text.trim_end_matches(['\r', '\n']).contains('\r');
+    let Some(mut text) = keys.iter().map(as_text).collect::<Option<String>>().filter(is_paste) else { return keys };
+    keys.clear();
+    for key in within(PASTE_GAP) {
+        match as_text(&key) {
+            Some(c) => text.push(c),
+            None => keys.push(key),
         }
-        keys
     }
+    keys.insert(0, paste(&text));
+    keys
 }
 
 fn as_text(key: &Key) -> Option<char> {

@@ -2,12 +2,13 @@
 //!
 //! Finished output goes once into the terminal's own scrollback. Only a small live area below it is redrawn.
 
-mod actions;
 mod app;
+mod commands;
 mod composer;
 mod dialogs;
 mod footer;
 mod input;
+mod keys;
 mod line;
 mod terminal;
 mod transcript;

@@ -76,6 +76,17 @@ pub fn marked(mark: Line, body: Vec<Line>) -> Vec<Line> {
     marks.zip(body).map(|(mark, line)| line.after(mark)).collect()
 }
 
+/// What stands before an item of a list, and the style of its label.
+pub fn pointer(is_chosen: bool) -> (Line, Style) {
+    let (mark, style) = if is_chosen { ("› ", ACCENT | BOLD) } else { ("  ", PLAIN) };
+    (line(mark, style), style)
+}
+
+/// Text that is to be judged. Even its colour codes are shown, since a shell would read the `;` in one.
+pub fn exact(text: &str) -> String {
+    text.replace('\x1b', "␛")
+}
+
 pub fn wrap_all(lines: impl IntoIterator<Item = Line>, width: usize) -> Vec<Line> {
     lines.into_iter().flat_map(|line| line.wrap(width)).collect()
 }

@@ -11,7 +11,7 @@ use qwen_core::{CommandInfo, Session};
 use qwen_platform::text::{count, summary};
 
 use super::files::Index;
-use crate::actions::commands;
+use crate::commands::{commands, find_prompt};
 
 const LIMIT: usize = 100;
 /// A server is asked only once the typing pauses.
@@ -96,12 +96,6 @@ fn arguments(name: &str, line: &str, word: &str, session: &Session) -> Option<Co
     let fitting = words.into_iter().filter(|(value, _)| value.starts_with(line));
     let found = fitting.map(|(label, detail)| Suggestion { insert: format!("{label} "), label, detail, sends: true });
     Some(Completion { found: found.collect(), ..Completion::default() })
-}
-
-pub fn find_prompt(name: &str, session: &Session) -> Option<(String, Prompt)> {
-    session.commands().into_iter().find_map(|command| {
-        command.prompt.filter(|(server, prompt)| command.name == name || format!("{server}:{}", prompt.name) == name)
-    })
 }
 
 /// `value` as one word of a prompt's arguments.

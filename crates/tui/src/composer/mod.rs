@@ -16,7 +16,7 @@ use self::complete::{Completion, complete};
 use self::editor::Editor;
 pub use self::history::History;
 use crate::input::{BACKSPACE, DOWN, ENTER, ESC, Key, TAB, UP};
-use crate::line::{ACCENT, BOLD, DIM, Line, PLAIN, RED, View, line};
+use crate::line::{ACCENT, BOLD, DIM, Line, PLAIN, RED, View, line, pointer};
 use crate::terminal::Size;
 
 const SUGGESTION_ROWS: usize = 8;
@@ -74,7 +74,14 @@ impl Composer {
 
     /// The text, with pastes in place of their labels.
     pub fn text(&self) -> String {
-        self.pastes.iter().rev().fold(self.editor.text().to_owned(), |text, (label, paste)| text.replace(label, paste))
+        let shown = self.editor.text().to_owned();
+        let text = self.pastes.iter().rev().fold(shown, |text, (label, paste)| text.replace(label, paste));
+        // A `!` that nobody can see must not hand the paste to the shell.
+        if text.starts_with('!') && !self.is_shell() { format!(" {text}") } else { text }
+    }
+
+    pub fn is_shell(&self) -> bool {
+        self.editor.text().starts_with('!')
     }
 
     pub fn set(&mut self, text: &str) {
@@ -153,7 +160,10 @@ impl Composer {
                 let label = self.fold(text);
                 self.editor.insert(&label);
             }
-            BACKSPACE if let Some((label, _)) = self.pastes.iter().find(|(label, _)| before.ends_with(label)) => {
+            // Half a label would stand for nothing.
+            BACKSPACE | Key::Ctrl('w') | Key::Modified(KeyCode::Backspace)
+                if let Some((label, _)) = self.pastes.iter().find(|(label, _)| before.ends_with(label)) =>
+            {
                 self.editor.replace(before.len() - label.len()..before.len(), "");
             }
             _ => self.editor.key(key),
@@ -183,7 +193,7 @@ impl Composer {
     }
 
     fn suggest(&mut self, session: &Session) {
-        let fresh = match self.editor.text().starts_with('!') {
+        let fresh = match self.is_shell() {
             true => Completion::default(),
             false => complete(self.editor.before_caret(), session, &self.files),
         };
@@ -243,8 +253,7 @@ impl Composer {
     }
 
     pub fn view(&mut self, room: Size) -> View {
-        let is_shell = self.editor.text().starts_with('!');
-        let rule = line("─".repeat(room.width), if is_shell { ACCENT } else { DIM });
+        let rule = line("─".repeat(room.width), if self.is_shell() { ACCENT } else { DIM });
         let mut view = View { rows: vec![rule.clone()], caret: None };
         if let Some(search) = &self.search {
             let row = line("Search history: ", ACCENT).with(&search.query, PLAIN);
@@ -272,14 +281,14 @@ impl Composer {
         let widest = shown().map(|(_, one)| line(&one.label, PLAIN).width()).max().unwrap_or(0);
         let column = widest.min(room.width * 3 / 5);
         let row = |(place, one): (usize, &complete::Suggestion)| {
-            let (mark, style) = if self.highlighted() == Some(place) { ("› ", ACCENT | BOLD) } else { ("  ", PLAIN) };
+            let (mark, style) = pointer(self.highlighted() == Some(place));
             let label = line(&one.label, style);
             let label = if one.detail.is_empty() {
                 label.shorten(room.width.saturating_sub(2))
             } else {
                 label.shorten(column).pad(column + 2)
             };
-            line(mark, style).join(label).with(&one.detail, DIM)
+            mark.join(label).with(&one.detail, DIM)
         };
         let more = found.len().saturating_sub(first + height);
         shown().map(row).chain((more > 0).then(|| line("  ↓ more", DIM))).collect()

@@ -9,7 +9,7 @@ use super::{Action, Pane};
 use crate::app::App;
 use crate::composer::editor::Editor;
 use crate::input::{BACK_TAB, DOWN, ENTER, Key, LEFT, RIGHT, TAB, UP};
-use crate::line::{ACCENT, BOLD, DIM, Line, PLAIN, RED, UNDERLINE, View, line, marked};
+use crate::line::{ACCENT, BOLD, DIM, Line, PLAIN, RED, UNDERLINE, View, line, marked, pointer};
 use crate::terminal::Size;
 
 pub type Values = Map<String, Value>;
@@ -208,16 +208,16 @@ impl Form {
         let (mut fields, mut focus_row) = (View::default(), usize::MAX - 1);
         for (place, entry) in self.entries.iter_mut().enumerate() {
             let has_focus = place == self.focus;
-            let (mark, style) = if has_focus { ("› ", ACCENT | BOLD) } else { ("  ", PLAIN) };
-            let lead = line(mark, style).join(label(entry).styled(style).pad(column));
+            let (mark, style) = pointer(has_focus);
+            let lead = mark.join(label(entry).styled(style).pad(column));
             fields.append(entry.view(lead, has_focus, room.width));
             focus_row = fields.caret.map_or(focus_row, |(row, _)| row);
         }
         let mut below = Vec::new();
         if self.decline.is_some() {
-            let button = |place: usize, label: &str| match self.focus == self.entries.len() + place {
-                true => line(format!("› {label}   "), ACCENT | BOLD),
-                false => line(format!("  {label}   "), PLAIN),
+            let button = |place: usize, label: &str| {
+                let (mark, style) = pointer(self.focus == self.entries.len() + place);
+                mark.with(format!("{label}   "), style)
             };
             below.extend([Line::default(), button(0, "Submit").join(button(1, "Decline"))]);
         }

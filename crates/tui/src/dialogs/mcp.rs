@@ -92,6 +92,7 @@ fn overview(server: &Server, session: &Session) -> Page {
     let (config, settings) = (&server.config, session.settings());
     let is_remote =
         server.transport.is_some_and(|transport| ![Transport::Stdio, Transport::InProcess].contains(&transport));
+    let needs_login = matches!(server.status, Status::NeedsLogin(_));
     let mut body = Vec::new();
     if let Status::Blocked(blocked) = &server.status {
         body.extend(fact("Reason", &blocked.reason));
@@ -99,7 +100,8 @@ fn overview(server: &Server, session: &Session) -> Page {
     if let Some(failure) = server.status.failure() {
         body.extend(fact("Reason", &failure.reason));
         body.extend(fact("Stderr", failure.stderr.join("\n")));
-        body.extend(fact("Hint", failure.hint.as_deref().unwrap_or_default()));
+        // That hint sends the user to the shell, and the first choice here does the same.
+        body.extend(fact("Hint", failure.hint.as_deref().filter(|_| !needs_login).unwrap_or_default()));
     }
     body.extend(fact("About", server.description().unwrap_or_default()));
     body.extend(fact(
@@ -137,9 +139,10 @@ fn overview(server: &Server, session: &Session) -> Page {
                 on_host(app, name, async |host, name| host.reconnect(name).await.map(|_| "is connected."));
             }));
             if is_remote {
-                items.push(named("Log in", |app, name| {
+                let log_in = named("Log in", |app, name| {
                     on_host(app, name, async |host, name| host.login(name).await.map(|_| "has you logged in."));
-                }));
+                });
+                items.insert(if needs_login { 0 } else { items.len() }, log_in);
                 items.push(named("Log out", |app, name| {
                     let outcome = |had_login| if had_login { "has you logged out." } else { "had no login." };
                     on_host(app, name, async move |host, name| host.logout(name).await.map(outcome));

@@ -8,7 +8,7 @@ use qwen_core::Session;
 use super::{Action, Pane};
 use crate::app::App;
 use crate::input::{BACK_TAB, BACKSPACE, DOWN, ENTER, Key, TAB, UP};
-use crate::line::{ACCENT, BOLD, DIM, Line, PLAIN, View, line};
+use crate::line::{BOLD, DIM, Line, PLAIN, View, line, pointer};
 use crate::terminal::Size;
 
 const MAX_CHOICE_ROWS: usize = 14;
@@ -196,11 +196,11 @@ impl Menu {
             if item.action.is_none() {
                 return item.label.clone();
             }
-            let (mark, style) = if place == self.selected { ("› ", ACCENT | BOLD) } else { ("  ", PLAIN) };
+            let (mark, style) = pointer(place == self.selected);
             let number = if self.page.filters { String::new() } else { format!("{}. ", place + 1) };
             let label = item.label.clone().styled(style);
             let label = if item.detail.is_empty() { label } else { label.shorten(column).pad(column + 2) };
-            line(mark, style).with(number, DIM).join(label).join(item.detail.clone())
+            mark.with(number, DIM).join(label).join(item.detail.clone())
         };
         let place =
             (self.shown.len() > height).then(|| line(format!("  {} of {}", self.selected + 1, self.shown.len()), DIM));

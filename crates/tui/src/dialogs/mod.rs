@@ -5,7 +5,8 @@ pub mod mcp;
 mod menu;
 pub mod model;
 pub mod pickers;
-pub mod questions;
+mod questions;
+mod stack;
 pub mod trust;
 
 use std::cell::RefCell;

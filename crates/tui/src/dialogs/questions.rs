@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::{Dialog, Form, Item, Page, Reply, text_field};
 use crate::app::App;
-use crate::line::{CYAN, DIM, Line, PLAIN, YELLOW, line, lines, marked};
-use crate::transcript::calls::{diff, exact};
+use crate::line::{CYAN, DIM, Line, PLAIN, YELLOW, exact, line, lines, marked};
+use crate::transcript::calls::diff;
 
 pub fn dialog(question: Question, app: &mut App) -> Option<Dialog> {
     match question {
@@ -22,7 +22,9 @@ fn approval(Approval { call, change, reason, rules, reply }: Approval, app: &App
     let (reply, paths) = (Reply::new(reply), &app.session.settings().paths);
     let (title, mut body) = match (&call.kind, &change, call.arguments["command"].as_str()) {
         (ToolKind::Mcp { server, tool }, ..) => {
-            (format!("Call {tool} on the MCP server {server}?"), arguments(&call.arguments, ""))
+            // The change is to the tool's definition, since it was allowed.
+            let change = change.iter().flat_map(|change| diff(change).into_iter().chain([Line::default()]));
+            (format!("Call {tool} on the MCP server {server}?"), change.chain(arguments(&call.arguments, "")).collect())
         }
         (_, Some(change), _) => {
             let verb = if change.before.is_some() { "Change" } else { "Create" };

@@ -4,9 +4,7 @@ use qwen_core::settings::{Approval, Definition, Settings, Trust};
 
 use super::{Dialog, Item, Page};
 use crate::app::App;
-use crate::line::{BOLD, CYAN, DIM, Line, PLAIN, line, lines, marked};
-
-use crate::transcript::calls::exact;
+use crate::line::{BOLD, CYAN, DIM, Line, PLAIN, exact, line, lines, marked};
 
 /// The next thing to ask that has not been asked in this run.
 pub fn next(app: &mut App) -> Option<Dialog> {

@@ -6,10 +6,13 @@ use std::time::{Duration, Instant};
 use qwen_core::builtin::{Display, FileChange, Todo, TodoStatus};
 use qwen_core::llm::Part;
 use qwen_core::{Progress, ToolKind, ToolOutcome, ToolStatus, ToolUse, mcp};
-use qwen_platform::text::{count, summary};
+use qwen_platform::text::{count, ends, summary};
 use similar::{ChangeTag, TextDiff};
 
-use crate::line::{ACCENT, BOLD, CYAN, DIM, GREEN, Line, PLAIN, RED, STRIKE, YELLOW, line, lines, marked, wrap_all};
+use super::{DETAIL_BYTES, Detail};
+use crate::line::{
+    ACCENT, BOLD, CYAN, DIM, GREEN, Line, PLAIN, RED, STRIKE, Style, YELLOW, exact, line, lines, marked, wrap_all,
+};
 
 const LIVE_OUTPUT_BYTES: usize = 4000;
 const LIVE_OUTPUT_ROWS: usize = 5;
@@ -70,41 +73,65 @@ impl Running {
         rows
     }
 
-    pub fn finish(self, outcome: &ToolOutcome, text: &str, is_own: bool, width: usize) -> Vec<Line> {
-        let room = width.saturating_sub(4);
-        let (body, total) = match (&outcome.display, outcome.status) {
-            (_, ToolStatus::Interrupted) => (vec![line("Interrupted", DIM)], 1),
-            (Some(Display::FileChange(change)), _) => {
+    /// The rows that stay in the transcript, and what Ctrl+O shows.
+    pub fn finish(self, outcome: &ToolOutcome, is_own: bool, width: usize) -> (Vec<Line>, Detail) {
+        let (room, text) = (width.saturating_sub(4), text_of(&outcome.parts));
+        let mut detail = Detail::Text(ends(&format!("{:#}\n\n{text}", self.call.arguments), DETAIL_BYTES).into());
+        let body = match (&outcome.display, outcome.status, &self.call.kind) {
+            (_, ToolStatus::Interrupted, _) => vec![line("Interrupted", DIM)],
+            (Some(Display::FileChange(change)), ..) => {
                 let diff = diff(change);
-                let total = diff.len();
-                (diff.into_iter().take(DIFF_ROWS).map(|row| row.cut(3 * room)).collect(), total)
+                let shown = diff.iter().take(DIFF_ROWS).map(|row| row.clone().cut(3 * room));
+                let body = shown.chain(more(diff.len().saturating_sub(DIFF_ROWS))).collect();
+                if diff.iter().map(Line::width).sum::<usize>() <= DETAIL_BYTES {
+                    detail = Detail::Lines(diff);
+                }
+                body
             }
-            (Some(Display::Todos(todos)), _) => (todos.iter().map(todo).collect(), 0),
-            (None, ToolStatus::Done)
-                if matches!(self.call.kind, ToolKind::Read | ToolKind::Search) && text.lines().count() > 1 =>
+            (Some(Display::Todos(todos)), ..) => todos.iter().map(todo).collect(),
+            (None, ToolStatus::Done, ToolKind::Read | ToolKind::Search) if text.contains('\n') => {
+                vec![line(count(text.lines().count(), "line"), DIM)]
+            }
+            // The first lines of indented JSON are only brackets.
+            (None, ToolStatus::Done, ToolKind::Mcp { .. })
+                if !text.contains('\n') || (text.starts_with(['{', '[']) && text.ends_with(['}', ']'])) =>
             {
-                (vec![line(count(text.lines().count(), "line"), DIM)], 0)
+                flowed(&text, room)
             }
-            (None, status) => {
-                let (limit, rows_each) =
-                    if is_own { (OWN_ROWS, 20) } else { (RESULT_ROWS, if status == ToolStatus::Done { 1 } else { 3 }) };
-                let style = if is_own || status == ToolStatus::Failed { PLAIN } else { DIM };
-                let row = |text| {
-                    let text = last_state(text);
-                    line(&text[..text.floor_char_boundary(4 * rows_each * room)], style).cut(rows_each * room)
-                };
-                let shown = || text.lines().filter(|text| is_own || !text.trim().is_empty());
-                let total = shown().count();
-                (shown().take(if total == limit + 1 { total } else { limit }).map(row).collect(), total)
+            (None, ..) if is_own => first_lines(text.lines(), OWN_ROWS, 20 * room, PLAIN),
+            (None, status, _) => {
+                let cells = if status == ToolStatus::Done { room } else { 3 * room };
+                let style = if status == ToolStatus::Failed { PLAIN } else { DIM };
+                first_lines(text.lines().filter(|text| !text.trim().is_empty()), RESULT_ROWS, cells, style)
             }
         };
-        let more = total.saturating_sub(body.len());
-        let more = (more > 0).then(|| line(format!("… {} (Ctrl+O)", count(more, "more line")), DIM));
         let mut rows = self.top(mark(outcome.status), Instant::now(), width);
         let lead = if outcome.display.is_some() { "    " } else { "  └ " };
-        rows.extend(marked(line(lead, DIM), wrap_all(body.into_iter().chain(more), room)));
-        rows
+        rows.extend(marked(line(lead, DIM), wrap_all(body, room)));
+        (rows, detail)
     }
+}
+
+fn more(lines: usize) -> Option<Line> {
+    (lines > 0).then(|| line(format!("… {} (Ctrl+O)", count(lines, "more line")), DIM))
+}
+
+fn first_lines<'a>(all: impl Iterator<Item = &'a str> + Clone, limit: usize, cells: usize, style: Style) -> Vec<Line> {
+    let total = all.clone().count();
+    let shown = if total <= limit + 1 { total } else { limit };
+    let row = |text: &str| line(&text[..text.floor_char_boundary(4 * cells)], style).cut(cells);
+    all.take(shown).map(last_state).map(row).chain(more(total - shown)).collect()
+}
+
+/// The start of `text` as one paragraph.
+fn flowed(text: &str, room: usize) -> Vec<Line> {
+    let start = line(summary(text, (RESULT_ROWS + 1) * room), DIM);
+    let mut rows = if start.is_empty() { Vec::new() } else { start.wrap(room) };
+    if rows.len() > RESULT_ROWS {
+        rows.truncate(RESULT_ROWS - 1);
+        rows.push(line(format!("… {} in all (Ctrl+O)", count(text.len(), "byte")), DIM));
+    }
+    rows
 }
 
 /// Progress meters rewrite their line after a carriage return.
@@ -178,11 +205,6 @@ fn todo(todo: &Todo) -> Line {
         TodoStatus::Completed => ("[x] ", DIM | STRIKE),
     };
     line(mark, DIM).hang().with(&todo.content, style)
-}
-
-/// Text that is to be judged. Even its colour codes are shown, since a shell would read the `;` in one.
-pub fn exact(text: &str) -> String {
-    text.replace('\x1b', "␛")
 }
 
 pub fn diff(change: &FileChange) -> Vec<Line> {

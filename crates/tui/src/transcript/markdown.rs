@@ -5,7 +5,7 @@ use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
 use super::table::Table;
 use crate::line::{ACCENT, BOLD, CYAN, DIM, ITALIC, Line, PLAIN, STRIKE, Style, UNDERLINE, line};
 
-/// How much of an unfinished line is shown.
+/// At least this much of an unfinished line is shown, and at most twice as much.
 const PREVIEW_BYTES: usize = 6000;
 
 pub enum Piece {
@@ -51,7 +51,9 @@ impl Markdown {
 
     /// What is not finished, as it would look if the text ended here.
     pub fn preview(&self, width: usize) -> Vec<Piece> {
-        let start = self.unfinished.ceil_char_boundary(self.unfinished.len().saturating_sub(PREVIEW_BYTES));
+        // The start moves in leaps, since each move wraps all the rows anew.
+        let start = self.unfinished.len().saturating_sub(PREVIEW_BYTES) / PREVIEW_BYTES * PREVIEW_BYTES;
+        let start = self.unfinished.ceil_char_boundary(start);
         let (fence, table, held) = (self.fence.clone(), self.table.clone(), self.held.clone());
         let mut out = Vec::new();
         Self { unfinished: self.unfinished[start..].into(), fence, table, held }.finish(width, &mut out);
@@ -70,11 +72,9 @@ impl Markdown {
             let only_marker = text.trim_end().chars().all(|c| fence.marker.starts_with(c));
             if text.starts_with(&fence.marker) && only_marker && indent < fence.indent + 4 {
                 self.fence = None;
+                out.push(Piece::Row(Line::default()));
             } else {
-                out.push(Piece::Code {
-                    text: source[indent.min(fence.indent)..].into(),
-                    language: fence.language.take(),
-                });
+                out.push(Piece::Code { text: source.into(), language: fence.language.take() });
             }
             return;
         }
@@ -90,6 +90,7 @@ impl Markdown {
         if text.len() - info.len() >= 3 && !info.contains('`') {
             let language = info.trim().split([' ', ',', ':']).next().map(str::to_lowercase);
             self.fence = Some(Fence { marker: text[..text.len() - info.len()].into(), indent, language });
+            out.push(Piece::Row(Line::default()));
         } else if text.contains('|') && text.len() < PREVIEW_BYTES {
             self.held = Some(source.into());
         } else {
@@ -161,6 +162,12 @@ pub fn inline(text: &str, base: Style) -> Line {
             Event::InlineHtml(tag) if tag.starts_with("<br") => out.push(" ", style),
             Event::InlineHtml(text) | Event::Html(text) => out.push(&text.replace(PAD, ""), style),
             Event::Code(code) => out.push(&code.replace(PAD, ""), style | CYAN),
+            // One word between double underscores is a name, such as `__init__`.
+            Event::Start(Tag::Strong) | Event::End(TagEnd::Strong)
+                if source[range.clone()].starts_with("__") && !source[range.clone()].contains(' ') =>
+            {
+                out.push("__", style);
+            }
             Event::Start(tag) => styles.push(match tag {
                 Tag::Emphasis => style | ITALIC,
                 Tag::Strong => style | BOLD,

@@ -2,6 +2,7 @@
 
 pub mod calls;
 mod highlight;
+mod live;
 mod markdown;
 mod table;
 
@@ -9,21 +10,18 @@ use std::collections::VecDeque;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use qwen_core::builtin::Display;
 use qwen_core::{Event, Stop, ToolOutcome, llm};
-use qwen_platform::text::{count, ends, printable, summary};
+use qwen_platform::text::{ends, printable};
 
 use self::calls::{Running, duration};
 use self::highlight::Highlighter;
 use self::markdown::{Markdown, Piece};
-use crate::line::{ACCENT, BOLD, DIM, ITALIC, Line, PLAIN, RED, YELLOW, line, lines, marked, wrap_all};
+use crate::line::{ACCENT, BOLD, DIM, Line, PLAIN, RED, YELLOW, line, lines, marked, wrap_all};
 
 pub const TICK: Duration = Duration::from_millis(100);
-const SPINNER: [&str; 10] = ["⠋", "⠙", "⠹", "⠸", "⠼", "⠴", "⠦", "⠧", "⠇", "⠏"];
 const ROWS_PER_FRAME: usize = 400;
 const KEPT_DETAILS: usize = 50;
 const DETAIL_BYTES: usize = 200_000;
-const SHOWN_CALLS: usize = 8;
 
 #[derive(Default)]
 pub struct Transcript {
@@ -50,6 +48,7 @@ pub struct Transcript {
     pub details: VecDeque<(Line, Detail)>,
 }
 
+/// About [`DETAIL_BYTES`] at most.
 #[derive(Clone)]
 pub enum Detail {
     Text(String),
@@ -112,13 +111,10 @@ impl Transcript {
 
     pub fn say(&mut self, text: &str) {
         // The second column of a report wraps under itself.
-        let row =
-            |text: &str| match text.trim_start().find("  ").map(|place| place + text.len() - text.trim_start().len()) {
-                Some(gap) => line(&text[..text.len() - text[gap..].trim_start().len()], PLAIN)
-                    .hang()
-                    .with(text[gap..].trim_start(), PLAIN),
-                None => line(text, PLAIN),
-            };
+        let row = |text: &str| {
+            let second = text.trim_start().split_once("  ").map_or(text, |(_, second)| second.trim_start());
+            line(&text[..text.len() - second.len()], PLAIN).hang().with(second, PLAIN)
+        };
         self.block(line("  ", PLAIN), text.lines().map(row).collect());
     }
 
@@ -281,14 +277,9 @@ impl Transcript {
         if let Some(parent) = call.parent.as_ref().and_then(|parent| self.running(parent)) {
             return parent.add_inner(outcome);
         }
-        let text = calls::text_of(&outcome.parts);
         running.call = call.clone();
-        let rows = running.finish(outcome, &text, self.is_own_command, self.width);
+        let (rows, detail) = running.finish(outcome, self.is_own_command, self.width);
         self.block(Line::default(), rows);
-        let detail = match &outcome.display {
-            Some(Display::FileChange(change)) => Detail::Lines(calls::diff(change)),
-            _ => Detail::Text(ends(&format!("{:#}\n\n{text}", call.arguments), DETAIL_BYTES).into()),
-        };
         self.keep(calls::heading(call), detail);
     }
 
@@ -311,59 +302,5 @@ impl Transcript {
         self.settled = 0;
         let rows = self.queue.drain(..if all { self.queue.len() } else { plain });
         rows.map(|(row, code)| row.with(code.unwrap_or_default(), PLAIN)).collect()
-    }
-
-    fn spinner(&self) -> &'static str {
-        SPINNER[self.turn.map_or(0, |turn| turn.elapsed().as_millis() / TICK.as_millis()) as usize % SPINNER.len()]
-    }
-
-    /// The last `height` rows of what still changes.
-    pub fn live(&self, height: usize) -> Vec<Line> {
-        // A line that waits for its colours must not blink out. A backlog is a moment away, and would only add height.
-        let waiting = self.queue.iter().filter(|_| self.queue.len() <= 3);
-        let mut rows: Vec<_> =
-            waiting.map(|(row, code)| row.clone().with(code.as_deref().unwrap_or_default(), PLAIN)).collect();
-        if let Some(Answer { markdown, layout }) = &self.answer {
-            let mut layout = *layout;
-            for piece in markdown.preview(self.width.saturating_sub(2)) {
-                let Some((gap, lead)) = layout.place(&piece) else { continue };
-                rows.extend(gap.then(Line::default));
-                rows.push(match piece {
-                    Piece::Row(row) => lead.join(row),
-                    Piece::Code { text, .. } => lead.with(text, PLAIN),
-                });
-            }
-        }
-        for running in self.calls.iter().take(SHOWN_CALLS) {
-            rows.extend(running.call.parent.is_none().then(Line::default));
-            rows.extend(running.view(self.spinner(), self.held, self.width));
-        }
-        let more = self.calls.len().saturating_sub(SHOWN_CALLS);
-        rows.extend((more > 0).then(|| line(format!("  … {}", count(more, "more call")), DIM)));
-        rows.split_off(rows.len().saturating_sub(height))
-    }
-
-    /// What the agent is busy with.
-    pub fn status(&self) -> Vec<Line> {
-        let Some(turn) = self.turn else { return Vec::new() };
-        let label = match &self.activity {
-            Activity::Named(text) => text.clone(),
-            Activity::Writing(name, bytes @ 1000..) => format!("Preparing {}, {} kB", summary(name, 30), bytes / 1000),
-            Activity::Retrying(at) if *at > Instant::now() => {
-                format!(
-                    "Trying again in {}",
-                    duration(at.saturating_duration_since(Instant::now()) + Duration::from_secs(1))
-                )
-            }
-            _ if self.thinking.is_some() => "Thinking".into(),
-            _ => "Working".into(),
-        };
-        let hint = format!(" ({} · Esc to interrupt)", duration(turn.elapsed()));
-        let mut rows = vec![Line::default(), line(format!("{} {label}", self.spinner()), ACCENT).with(hint, DIM)];
-        if let Some((_, text)) = &self.thinking {
-            let last = text[text.ceil_char_boundary(text.len().saturating_sub(2000))..].trim_end().lines().next_back();
-            rows.extend(line("  ", PLAIN).hang().with(last.unwrap_or_default(), DIM | ITALIC).wrap(self.width).pop());
-        }
-        rows
     }
 }

@@ -49,6 +49,16 @@ fn a_paste_never_sends_itself() {
 }
 
 #[test]
+fn a_folded_paste_is_never_a_shell_command_and_is_deleted_whole() {
+    let (sandbox, model) = chat([]);
+    let terminal = open(&sandbox, &[]);
+    let page = format!("![logo](a.png)\n{}", "touch made\n".repeat(20));
+    terminal.paste(&page).see("[Paste 1").press(ctrl('w')).see(READY).paste(&page).press(ENTER).see("● done");
+    has(&model.request(0).prompt(), "![logo](a.png)\ntouch made");
+    assert!(!sandbox.path("made").exists());
+}
+
+#[test]
 fn readline_keys_edit_several_lines() {
     let (sandbox, _model) = chat([]);
     let terminal = open(&sandbox, &[]);

@@ -9,7 +9,7 @@ use super::{READY, chat, open, settled};
 use crate::scene::{has, lacks, scene};
 
 const ANSWER: &str = "# Plan\n\nUse **bold**, `code` and a [link](https://example.com/a). This sentence is long enough \
-    to be wrapped on any screen.\n\n- one\n  - inner\n2. two\n\n> quoted\n\n```rust\nfn main() { // start\n\n}\n```\n\n\
+    to be wrapped on any screen.\n\n- one\n  - inner\n2. two, in __init__.py\n   ```\n   pass\n   ```\n> quoted\n\n```rust\nfn main() { // start\n\n}\n```\n\n\
     | Name | Count |\n|---|--:|\n| 苹果 | 3 |\n| a long name that has to be wrapped in its own cell, as there is no room | 12 |\n\n**注意：**结束";
 
 #[test]
@@ -80,6 +80,17 @@ fn a_running_call_shows_its_progress_and_its_output() {
 }
 
 #[test]
+fn a_json_result_shows_its_values_and_not_only_its_brackets() {
+    let rows: Vec<_> = (1..=40).map(|id| json!({"id": id, "item": "tea"})).collect();
+    let mock = Mock::new()
+        .tool("long", json!({"text": format!("{:#}", json!({"rows": rows}))}))
+        .tool("short", json!({"text": json!(rows[..5]).to_string()}));
+    let calls = ["mcp__demo__long", "mcp__demo__short"].map(|tool| call(tool, json!({})));
+    let (sandbox, _server, _model) = scene(mock, calls);
+    snapshot!("json_results", settled(open(&sandbox, &["-y"]).enter("go"), "● done"));
+}
+
+#[test]
 fn typing_steers_the_turn_and_esc_interrupts_it() {
     let gate = Gate::default();
     let (sandbox, model) =
@@ -97,9 +108,16 @@ fn typing_steers_the_turn_and_esc_interrupts_it() {
 
 #[test]
 fn a_retry_counts_down_and_a_failed_turn_can_be_tried_again() {
-    let (sandbox, _model) = chat([error(400, "no such thing"), error(429, "slow down").header("retry-after", "50")]);
+    let (sandbox, model) = chat([error(400, "no such thing"), error(429, "slow down").header("retry-after", "50")]);
     let terminal = open(&sandbox, &[]);
-    terminal.enter("go").see("no such thing").see("Ctrl+Y").press(ctrl('y')).see("slow down").see("Trying again in");
+    terminal
+        .enter("try this")
+        .see("no such thing")
+        .see("Ctrl+Y")
+        .press(ctrl('y'))
+        .see("slow down")
+        .see("Trying again in");
+    assert_eq!(model.request(1).said("user").concat().matches("try this").count(), 1);
 }
 
 #[test]
@@ -123,7 +141,10 @@ fn foreign_text_never_acts_on_the_terminal() {
 fn the_users_own_command_runs_unasked_and_the_model_hears_of_it() {
     let (sandbox, model) = chat([]);
     let terminal = open(&sandbox, &[]);
-    snapshot!("own_command", settled(terminal.enter("!seq 41 47"), "47\n\n"));
+    snapshot!(
+        "own_command",
+        settled(terminal.press("!seq 41 47").see("runs this in your shell").press(ENTER), "47\n\n")
+    );
     terminal.enter("and?").see("● done");
     has(model.last().body(), r"46\n47");
 }

@@ -103,6 +103,10 @@ fn a_restart_and_a_live_reload_are_shown() {
     terminal.see("is back");
     sandbox.settings(json!({"mcpServers": {"other": Mock::new().echo().stdio(&sandbox).entry()}}));
     snapshot!("restart_and_reload", terminal.see("\"other\" was added").see_no("servers ready").screen());
+    sandbox.run(&["mcp", "disable", "other"]).ok();
+    terminal.see("\"other\" was disabled");
+    sandbox.run(&["mcp", "enable", "other"]).ok();
+    terminal.see("\"other\" was enabled");
 }
 
 #[test]
@@ -129,8 +133,8 @@ fn login_takes_a_pasted_address_or_the_browser_and_logout_forgets_it() {
 
     terminal.press("5").see("logged out").see("! needs login").see(CHOOSING);
     lacks(&std::fs::read_to_string(sandbox.path("~/.qwen/mcp-oauth-tokens.json")).unwrap_or_default(), "hosted");
-    let screen = terminal.screen();
-    terminal.press(screen[..screen.find(". Log in").unwrap()].chars().last().unwrap().to_string());
+    lacks(&terminal.see("1. Log in").screen(), "qwen mcp login");
+    terminal.press("1");
     follow_redirects(&address(), 5);
     terminal.see("logged in").see("✓ connected").see_no("c to copy");
     assert_eq!(issuer.grants("authorization_code").len(), 2);
