@@ -1,7 +1,9 @@
 //! The task that owns the conversation and takes one input after another.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use qwen_llm::{Message, Part};
 use qwen_settings::Mode;
 use serde_json::Value;
@@ -60,7 +62,9 @@ impl Agent {
                 biased;
                 () = interrupt.cancelled() => Err(Stop::Interrupted),
                 () = tokio::time::sleep_until(deadline), if limit.is_some() => Err(Stop::TimeLimit(limit.unwrap_or_default())),
-                outcome = self.take(input) => outcome,
+                outcome = AssertUnwindSafe(self.take(input)).catch_unwind() => outcome.unwrap_or_else(|_| {
+                    Err(Stop::failed("a bug in qwen ended this turn\nhint: the conversation is saved; please report the panic"))
+                }),
             };
             self.close_what_is_open().await;
             self.publish_context();
@@ -154,8 +158,11 @@ impl Agent {
         self.history = History::start(&self.shared.settings(), &options, &mut notices).map_err(Stop::failed)?;
         self.start_over();
         self.shared.state.send_modify(|state| state.id.clone_from(&self.history.id));
-        let replay =
-            if self.shared.options.interactive { history::replay(self.history.messages()) } else { Vec::new() };
+        let replay = if self.shared.options.interactive {
+            history::replay(self.history.messages(), &self.shared.settings().mask())
+        } else {
+            Vec::new()
+        };
         for event in [Event::Reset].into_iter().chain(replay).chain(notices.into_iter().map(Event::Notice)) {
             self.shared.emit(event).await;
         }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use qwen_llm::{Message, Part, Reply, Usage};
+use qwen_platform::text::Secrets;
 use qwen_settings::Settings;
 
 use crate::prompt::is_reminder;
@@ -108,14 +109,14 @@ impl History {
 }
 
 /// `messages` as the events that a front end would have seen.
-pub fn replay(messages: &[Message]) -> Vec<Event> {
+pub fn replay(messages: &[Message], secrets: &Secrets) -> Vec<Event> {
     let mut events = Vec::new();
     let mut calls = HashMap::new();
     for message in messages {
         match message {
             Message::User { parts } => {
                 let typed = parts.first().and_then(Part::as_text).filter(|text| !is_reminder(text));
-                events.extend(typed.map(|text| Event::User(text.into())));
+                events.extend(typed.map(|text| Event::User(secrets.mask(text).into())));
             }
             Message::Assistant(said) => {
                 calls.extend(said.calls.iter().map(|call| (&call.id, call)));
@@ -132,7 +133,7 @@ pub fn replay(messages: &[Message]) -> Vec<Event> {
                 events.push(Event::ToolFinished(ToolOutcome {
                     call,
                     status,
-                    parts: parts.clone(),
+                    parts: crate::tools::masked(parts.clone(), secrets),
                     display: Default::default(),
                 }));
             }

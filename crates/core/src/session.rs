@@ -93,7 +93,7 @@ impl Session {
 
     /// The conversation that a long-lived session resumed, as the events that made it. It is given once.
     pub fn take_replay(&self) -> Vec<Event> {
-        crate::history::replay(&std::mem::take(&mut *lock(&self.replay)))
+        crate::history::replay(&std::mem::take(&mut *lock(&self.replay)), &self.settings().mask())
     }
 
     /// Runs `input` as a turn of its own, after those that wait.

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use qwen_llm::{Message, Part};
 use qwen_platform::file;
 use qwen_platform::text::{self, Secrets};
-use qwen_settings::Paths;
+use qwen_settings::{Paths, json_spelling};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
@@ -164,14 +164,8 @@ impl Log {
 
     /// Keeps these secrets, given by name, out of what is written from now on.
     pub fn hide(&mut self, secrets: Vec<(String, String)>) {
-        /// Longer than any word of our format, and than most ordinary words.
-        const SHORTEST_SECRET: usize = 10;
-        let spelt = |text: String| {
-            let quoted = serde_json::Value::from(text).to_string();
-            quoted[1..quoted.len() - 1].to_owned()
-        };
-        for (name, secret) in secrets.into_iter().filter(|(_, secret)| secret.len() >= SHORTEST_SECRET) {
-            self.secrets.add(&spelt(secret), &spelt(format!("‹secret: {name}›")));
+        for (name, secret) in secrets {
+            self.secrets.add(&json_spelling(&secret), &json_spelling(&format!("‹secret: {name}›")));
         }
     }
 

@@ -71,7 +71,7 @@ impl Launch {
         let mut secrets = self.secrets.clone();
         let named = self.entry.env.iter().filter(|(name, _)| qwen_platform::text::looks_secret(name));
         named.for_each(|(name, value)| secrets.add(value, &format!("${{{name}}}")));
-        add_header_secrets(&mut secrets, &self.entry.headers);
+        header_secrets(&self.entry.headers).for_each(|(secret, stand_in)| secrets.add(secret, &stand_in));
         if let Some(secret) = &self.entry.oauth.client_secret {
             secrets.add(secret, "[client secret]");
         }
@@ -79,12 +79,12 @@ impl Launch {
     }
 }
 
-pub(crate) fn add_header_secrets(secrets: &mut Secrets, headers: &BTreeMap<String, String>) {
+/// Each header's secret, and its stand-in.
+pub(crate) fn header_secrets(headers: &BTreeMap<String, String>) -> impl Iterator<Item = (&str, String)> {
     const PLAIN: [&str; 3] = ["accept", "content-type", "user-agent"];
-    for (name, value) in headers.iter().filter(|(name, _)| !PLAIN.contains(&&*name.to_ascii_lowercase())) {
-        // A server that echoes `Bearer abc` often leaves the scheme out.
-        secrets.add(value.split_once(' ').map_or(value.as_str(), |(_, rest)| rest), &format!("[{name}]"));
-    }
+    let secret = headers.iter().filter(|(name, _)| !PLAIN.contains(&&*name.to_ascii_lowercase()));
+    // A server that echoes `Bearer abc` often leaves the scheme out.
+    secret.map(|(name, value)| (value.split_once(' ').map_or(value.as_str(), |(_, rest)| rest), format!("[{name}]")))
 }
 
 /// Why a server is listed but never started.

@@ -141,7 +141,7 @@ impl Inbox {
 
     /// Takes one line, event or body. Returns whether it was JSON-RPC.
     pub fn receive(&self, text: &str) -> bool {
-        let text = text.trim();
+        let text = &*self.context.log.mask_tokens(text.trim());
         if text.is_empty() {
             return false;
         }

@@ -17,6 +17,8 @@ const MAX_LINE: usize = 4 << 10;
 pub struct Log {
     path: Option<PathBuf>,
     secrets: Mutex<Secrets>,
+    /// Those that the host itself obtained, and that its caller therefore cannot mask.
+    tokens: Mutex<Secrets>,
 }
 
 /// Every process that runs this entry writes to the same file.
@@ -36,11 +38,24 @@ fn previous(path: &Path) -> PathBuf {
 
 impl Log {
     pub fn new(path: Option<PathBuf>, secrets: Secrets) -> Self {
-        Self { path, secrets: Mutex::new(secrets) }
+        Self { path, secrets: Mutex::new(secrets), tokens: Mutex::default() }
     }
 
     pub fn hide(&self, add: impl FnOnce(&mut Secrets)) {
         add(&mut lock(&self.secrets));
+    }
+
+    /// Hides `token` in all that the server says, so that a result that repeats it reaches no model or file.
+    pub fn hide_token(&self, token: &str, stand_in: &str) {
+        lock(&self.secrets).add(token, stand_in);
+        // A shorter one may be a word, as on a test server, and results must keep their words.
+        if token.len() >= 12 {
+            lock(&self.tokens).add(token, stand_in);
+        }
+    }
+
+    pub fn mask_tokens<'a>(&self, text: &'a str) -> std::borrow::Cow<'a, str> {
+        lock(&self.tokens).mask(text)
     }
 
     pub fn mask(&self, text: &str) -> String {

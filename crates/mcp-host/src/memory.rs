@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use qwen_platform::file::{self, Visibility};
+use qwen_platform::text::Secrets;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -17,6 +18,8 @@ pub struct Memory {
     /// Tells what was learnt of this entry from what was learnt of an earlier one.
     entry_hash: String,
     facts: OnceLock<Mutex<Facts>>,
+    /// A server may repeat these in its lists. They are masked in the file, and put back as it is read.
+    secrets: Secrets,
 }
 
 /// Only what differs from the first guess, so that most servers need no file.
@@ -66,6 +69,7 @@ impl Memory {
             path: state_dir.map(|dir| dir.join("servers").join(crate::file_name(name, place))),
             entry_hash: crate::short_hash(serde_json::to_vec(&essence(entry)).unwrap_or_default()),
             facts: OnceLock::new(),
+            secrets: launch.all_secrets(),
         }
     }
 
@@ -92,14 +96,17 @@ impl Memory {
 
     fn load<T: serde::de::DeserializeOwned>(&self, extension: &str) -> Option<T> {
         let bytes = file::read_bounded(&self.path.as_ref()?.with_extension(extension), 256 << 20).ok()?;
-        let stored: Stored<T> = serde_json::from_slice(&bytes).ok()?;
+        let stored: Stored<T> = serde_json::from_str(&self.secrets.unmask(str::from_utf8(&bytes).ok()?)).ok()?;
         (stored.version == VERSION && stored.entry == self.entry_hash).then_some(stored.value)
     }
 
     fn save(&self, extension: &str, value: &impl Serialize) {
         let stored = Stored { version: VERSION, entry: self.entry_hash.clone(), value };
-        if let (Some(path), Ok(bytes)) = (&self.path, serde_json::to_vec(&stored)) {
-            file::write_atomic(&path.with_extension(extension), &bytes, Visibility::Owner).ok();
+        if let (Some(path), Ok(text)) = (&self.path, serde_json::to_string(&stored))
+            && let masked = self.secrets.mask(&text)
+            && self.secrets.unmask(&masked) == text
+        {
+            file::write_atomic(&path.with_extension(extension), masked.as_bytes(), Visibility::Owner).ok();
         }
     }
 }

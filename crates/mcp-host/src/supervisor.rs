@@ -1,9 +1,11 @@
 //! One task for each server, which starts it, brings it back and publishes what it offers.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -216,7 +218,11 @@ impl Supervisor {
                     start = self.obey(order);
                     done.send(()).ok();
                 }
-                next = Box::pin(self.live(start, &mut record)) => start = next,
+                next = AssertUnwindSafe(Box::pin(self.live(start, &mut record))).catch_unwind() => start = next.unwrap_or_else(|_| {
+                    self.context.drop_changes();
+                    self.fail(Status::Failed, Failure::new("a bug in qwen stopped it").hint("please report the panic"), true);
+                    Start::WhenWanted
+                }),
             }
         }
     }

@@ -248,8 +248,8 @@ impl Settings {
         }
 
         let mut secrets = Secrets::default();
-        lookups.found.iter().for_each(|(name, value)| secrets.add(value, &format!("${{{name}}}")));
-        redact(&definition.entry).1.iter().for_each(|secret| secrets.add(secret, "***"));
+        lookups.found.iter().for_each(|(name, value)| hide(&mut secrets, value, &format!("${{{name}}}")));
+        redact(&definition.entry).1.iter().for_each(|secret| hide(&mut secrets, secret, "***"));
 
         let mentions =
             json!([definition.entry["args"], definition.entry["env"], definition.entry["headersCommand"]]).to_string();
@@ -262,7 +262,7 @@ impl Settings {
                 return false;
             }
             if is_secret {
-                secrets.add(value, &format!("${{{name}}}"));
+                hide(&mut secrets, value, &format!("${{{name}}}"));
             }
             true
         });
@@ -293,8 +293,29 @@ impl Settings {
             let found = redact(&expanded).1.into_iter().enumerate();
             secrets.extend(found.map(|(place, secret)| (format!("{} {place}", definition.name), secret)));
         }
+        // Masking anything shorter would garble ordinary words, and those of our own formats.
+        secrets.retain(|(_, secret)| secret.len() >= 10);
+        let escaped = secrets.iter().map(|(name, secret)| (format!("{name} in JSON"), json_spelling(secret)));
+        secrets.extend(escaped.filter(|(_, spelling)| spelling.contains('\\')).collect::<Vec<_>>());
         secrets
     }
+
+    /// [`Self::secrets`], to be masked in text that is shown or left in a file.
+    pub fn mask(&self) -> Secrets {
+        let mut mask = Secrets::default();
+        self.secrets().iter().for_each(|(name, secret)| mask.add(secret, &format!("‹secret: {name}›")));
+        mask
+    }
+}
+
+/// `text` as it stands between the quotes of a JSON string.
+pub fn json_spelling(text: &str) -> String {
+    let quoted = Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].to_owned()
+}
+
+fn hide(secrets: &mut Secrets, secret: &str, stand_in: &str) {
+    [secret, &json_spelling(secret)].iter().for_each(|spelling| secrets.add(spelling, stand_in));
 }
 
 /// `name` as one word of a command that we suggest.

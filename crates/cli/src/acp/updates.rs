@@ -101,7 +101,7 @@ pub fn asked(approval: &Approval) -> Value {
     call["content"] = approval
         .reason
         .iter()
-        .map(|reason| content(&format!("This asks because {reason}.")))
+        .map(|reason| content(&fenced(&format!("This asks because {reason}"))))
         .chain(approval.change.iter().map(diff))
         .collect();
     call

@@ -194,14 +194,15 @@ impl Control {
         }}))
     }
 
-    pub fn ask(&mut self, Approval { call, reply, .. }: Approval, stdout: &mut Stdout) -> io::Result<()> {
+    pub fn ask(&mut self, Approval { call, reason, reply, .. }: Approval, stdout: &mut Stdout) -> io::Result<()> {
+        let reason = reason.map(|reason| format!("\nThis asks because {reason}")).unwrap_or_default();
         let request = json!({
             "subtype": "can_use_tool",
             "tool_name": call.name,
             "tool_use_id": call.id,
             "input": call.arguments,
             "permission_suggestions": [
-                {"type": "allow", "label": "Allow", "description": format!("{} {}", call.name, call.title)},
+                {"type": "allow", "label": "Allow", "description": format!("{} {}{reason}", call.name, call.title)},
                 {"type": "deny", "label": "Deny", "description": "Do not run this call"},
             ],
             "blocked_path": call.path.as_ref().map(|path| path.to_string_lossy()),

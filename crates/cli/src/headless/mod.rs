@@ -160,7 +160,7 @@ pub fn server_troubles(catalog: &Catalog) -> Vec<String> {
 fn denial(Approval { call, reason, rules, .. }: &Approval) -> String {
     let reason = reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
     let rules = if rules.is_empty() { call.name.clone() } else { rules.join(",") };
-    let hint = if reason.contains("says to ask") {
+    let hint = if reason.ends_with("says to ask)") {
         "take that rule out of `permissions.ask` to allow it".into()
     } else {
         format!(

@@ -8,7 +8,7 @@ use qwen_platform::text::summary;
 use qwen_settings::Settings;
 use serde_json::{Value, json};
 
-use super::{Listing, emit_json};
+use super::{Listing, emit};
 use crate::output::{say, tell, warn};
 
 pub struct Item {
@@ -18,9 +18,15 @@ pub struct Item {
     json: Value,
 }
 
-pub async fn run(host: &Host, listing: &Listing, items: fn(&Server) -> Vec<Item>) -> anyhow::Result<bool> {
+pub async fn run(
+    host: &Host,
+    settings: &Settings,
+    listing: &Listing,
+    items: fn(&Server) -> Vec<Item>,
+) -> anyhow::Result<bool> {
     let servers = servers(host, listing).await?;
     show(
+        settings,
         listing,
         &servers,
         servers.iter().flat_map(|server| items(server).into_iter().map(|item| (server.name(), item))).collect(),
@@ -31,7 +37,7 @@ pub async fn search(host: &Host, settings: &Settings, listing: &Listing, query: 
     let servers = servers(host, listing).await?;
     let toolbox = Toolbox::of(Catalog { servers: servers.clone() }.into(), settings).map_err(anyhow::Error::msg)?;
     let found = toolbox.search(query).take(Toolbox::USUAL_RESULTS);
-    show(listing, &servers, found.map(|mcp| (mcp.server.name(), tool(mcp.tool))).collect())
+    show(settings, listing, &servers, found.map(|mcp| (mcp.server.name(), tool(mcp.tool))).collect())
 }
 
 async fn servers(host: &Host, listing: &Listing) -> anyhow::Result<Vec<Arc<Server>>> {
@@ -49,7 +55,13 @@ async fn servers(host: &Host, listing: &Listing) -> anyhow::Result<Vec<Arc<Serve
     })
 }
 
-fn show(listing: &Listing, servers: &[Arc<Server>], all: Vec<(&str, Item)>) -> anyhow::Result<bool> {
+fn show(
+    settings: &Settings,
+    listing: &Listing,
+    servers: &[Arc<Server>],
+    all: Vec<(&str, Item)>,
+) -> anyhow::Result<bool> {
+    let secrets = settings.mask();
     for server in servers {
         let is_off = matches!(&server.status, Status::Blocked(blocked) if blocked.kind == BlockedKind::Disabled);
         for warning in server.status.trouble().filter(|_| !is_off).iter().chain(&server.warnings) {
@@ -61,13 +73,14 @@ fn show(listing: &Listing, servers: &[Arc<Server>], all: Vec<(&str, Item)>) -> a
             item.json["server"] = server.into();
             item.json
         };
-        emit_json(&all.into_iter().map(with_server).collect())?;
+        emit(&secrets.mask(&format!("{:#}\n", all.into_iter().map(with_server).collect::<Value>())))?;
     } else if all.is_empty() {
         tell("note", "there are none");
     } else {
         for (server, item) in all {
             let server = if listing.server.is_some() { String::new() } else { format!("{server} ") };
-            let (usage, description) = (summary(&(server + &item.usage), 2000), summary(&item.description, 120));
+            let (usage, description) =
+                (summary(&secrets.mask(&(server + &item.usage)), 2000), summary(&secrets.mask(&item.description), 120));
             say(if description.is_empty() { usage } else { format!("{usage} - {description}") })?;
         }
     }

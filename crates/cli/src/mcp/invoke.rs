@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::{Context, bail, ensure};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use qwen_mcp_host::{Body, Content, Host, Progress, Role, Tool, coerce_arguments};
-use qwen_platform::text::{decode, summary};
+use qwen_platform::text::{Secrets, decode, summary};
 use serde_json::{Map, Value, json};
 use tokio::io::AsyncReadExt;
 
@@ -15,7 +15,15 @@ use crate::output::StatusLine;
 
 const MAX_INPUT: u64 = 64 << 20;
 
-pub async fn call(host: &Host, server: &str, tool: &str, words: &[String], json: bool) -> anyhow::Result<bool> {
+/// A result is the data that was asked for, and stays as it is. A failure and progress have `secrets` masked.
+pub async fn call(
+    host: &Host,
+    secrets: &Secrets,
+    server: &str,
+    tool: &str,
+    words: &[String],
+    json: bool,
+) -> anyhow::Result<bool> {
     let given = match words {
         [dash] if dash == "-" => Some(read_stdin().await?),
         [text] if text.trim_start().starts_with(['{', '[']) => Some(text.clone()),
@@ -28,16 +36,17 @@ pub async fn call(host: &Host, server: &str, tool: &str, words: &[String], json:
     let definition = offered.tool(tool).ok_or_else(|| offered.unknown_tool(tool.to_owned()))?;
     let arguments = given.map_or_else(|| typed_pairs(definition, words), |object| Ok(object.into()))?;
 
-    let mut result = host.call_tool(server, tool, arguments, progress_printer()).await?;
+    let mut result = host.call_tool(server, tool, arguments, progress_printer(secrets)).await?;
     let succeeded = !result.is_error;
     if json {
-        emit_json(&result.into_json())?;
+        let text = format!("{:#}\n", result.into_json());
+        emit(&if succeeded { text.into() } else { secrets.mask(&text) })?;
         return Ok(succeeded);
     }
     let structured = result.structured.take().filter(|data| !result.content.iter().any(|block| repeats(block, data)));
     let mut parts = result.content.into_iter().map(render).chain(structured.map(|data| format!("{data:#}")));
     if !succeeded {
-        bail!("{tool} failed: {}", parts.collect::<Vec<_>>().join("\n"));
+        bail!("{tool} failed: {}", secrets.mask(&parts.collect::<Vec<_>>().join("\n")));
     }
     parts.try_for_each(|part| emit_line(&part))?;
     Ok(true)
@@ -74,11 +83,11 @@ fn typed_pairs(tool: &Tool, words: &[String]) -> anyhow::Result<Value> {
     Ok(arguments)
 }
 
-fn progress_printer() -> impl FnMut(Progress) + Send {
+fn progress_printer(secrets: &Secrets) -> impl FnMut(Progress) + Send {
     let mut line = StatusLine::default();
     move |Progress { done, total, message }| {
         let total = total.map(|total| format!("/{total}")).unwrap_or_default();
-        line.show(&summary(&format!("progress: {done}{total} {}", message.unwrap_or_default()), 200));
+        line.show(&summary(&format!("progress: {done}{total} {}", secrets.mask(&message.unwrap_or_default())), 200));
     }
 }
 

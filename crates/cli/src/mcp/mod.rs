@@ -188,10 +188,10 @@ async fn dispatch(command: Use, host: &Host, settings: &Settings) -> anyhow::Res
             let outcome = if host.logout(&name).await? { "Logged out of" } else { "There was no login for" };
             say(format_args!("{outcome} {name}")).is_ok()
         }
-        Use::Tools { listing, search: None } => browse::run(host, &listing, browse::tools).await?,
+        Use::Tools { listing, search: None } => browse::run(host, settings, &listing, browse::tools).await?,
         Use::Tools { listing, search: Some(query) } => browse::search(host, settings, &listing, &query).await?,
-        Use::Prompts(listing) => browse::run(host, &listing, browse::prompts).await?,
-        Use::Resources(listing) => browse::run(host, &listing, browse::resources).await?,
+        Use::Prompts(listing) => browse::run(host, settings, &listing, browse::prompts).await?,
+        Use::Resources(listing) => browse::run(host, settings, &listing, browse::resources).await?,
         Use::Read { server, uri, request } => {
             settings.check_resource_reads().map_err(anyhow::Error::msg)?;
             invoke::read(host, &server, &uri, request.json).await?
@@ -199,7 +199,9 @@ async fn dispatch(command: Use, host: &Host, settings: &Settings) -> anyhow::Res
         Use::Prompt { server, name, args, request } => {
             invoke::prompt(host, &server, &name, &args, request.json).await?
         }
-        Use::Call { server, tool, args, request } => invoke::call(host, &server, &tool, &args, request.json).await?,
+        Use::Call { server, tool, args, request } => {
+            invoke::call(host, &settings.mask(), &server, &tool, &args, request.json).await?
+        }
     };
     Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -8,37 +8,37 @@ use serde_json::{Value, json};
 use crate::peer::Peer;
 use crate::scene::{has, script};
 
-fn start(peer: &mut Peer, method: &str, params: Value) {
+pub fn start(peer: &mut Peer, method: &str, params: Value) {
     peer.send(json!({"jsonrpc": "2.0", "id": "ours", "method": method, "params": params}));
 }
 
 #[track_caller]
-fn response(peer: &mut Peer) -> Value {
+pub fn response(peer: &mut Peer) -> Value {
     peer.until(|message| message["id"] == "ours")
 }
 
 #[track_caller]
-fn request(peer: &mut Peer, method: &str, params: Value) -> Value {
+pub fn request(peer: &mut Peer, method: &str, params: Value) -> Value {
     start(peer, method, params);
     response(peer)
 }
 
 /// Answers our next request with this method, and returns its parameters.
 #[track_caller]
-fn serve(peer: &mut Peer, method: &str, result: Value) -> Value {
+pub fn serve(peer: &mut Peer, method: &str, result: Value) -> Value {
     let mut request = peer.until(|message| message["method"] == method);
     peer.send(json!({"jsonrpc": "2.0", "id": request["id"], "result": result}));
     request["params"].take()
 }
 
-fn open(sandbox: &Sandbox, capabilities: Value, servers: Value) -> (Peer, Value) {
+pub fn open(sandbox: &Sandbox, capabilities: Value, servers: Value) -> (Peer, Value) {
     let mut peer = Peer::start(sandbox, &["--acp"]);
     request(&mut peer, "initialize", json!({"protocolVersion": 1, "clientCapabilities": capabilities}));
     let session = request(&mut peer, "session/new", json!({"cwd": sandbox.project, "mcpServers": servers}))["result"]["sessionId"].take();
     (peer, session)
 }
 
-fn prompt(session: &Value, text: &str) -> Value {
+pub fn prompt(session: &Value, text: &str) -> Value {
     json!({"sessionId": session, "prompt": [{"type": "text", "text": text}]})
 }
 

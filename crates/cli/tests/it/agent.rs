@@ -1,6 +1,7 @@
 //! The main job: a model uses MCP tools under `qwen -p`.
 
 use std::io::Read;
+use std::path::Path;
 
 use qwen_testkit::mcp::Mock;
 use qwen_testkit::model::{Model, call, hang, text};
@@ -345,4 +346,44 @@ fn the_structured_answer_does_not_count_as_a_tool_call() {
     let mut sandbox = sandbox!();
     script(&mut sandbox, [call("structured_output", json!({"n": 7}))]);
     sandbox.run(&["go", "--max-tool-calls", "0", "--json-schema", "{}"]).ok().prints("7");
+}
+
+#[tokio::test]
+async fn a_panic_ends_its_turn_with_an_error_and_the_session_goes_on() {
+    use futures::future::BoxFuture;
+    use qwen_core::settings::{Invocation, Settings};
+    use qwen_core::{Event, Options, Session};
+
+    struct Trap;
+    impl qwen_core::builtin::EditorFiles for Trap {
+        fn read<'a>(&'a self, _: &'a Path) -> BoxFuture<'a, Option<String>> {
+            panic!("a bug")
+        }
+
+        fn write<'a>(&'a self, _: &'a Path, _: &'a str) -> BoxFuture<'a, Option<Result<(), String>>> {
+            panic!("a bug")
+        }
+    }
+    let mut sandbox = sandbox!();
+    let model = script(&mut sandbox, [call("read_file", json!({"file_path": "a.txt"}))]);
+    sandbox.write("a.txt", "");
+    let invocation = Invocation {
+        env: sandbox.env.clone().into_iter().collect(),
+        cwd: sandbox.project.clone(),
+        ..Invocation::default()
+    };
+    let options = Options { editor_files: Some(std::sync::Arc::new(Trap)), ..Options::default() };
+    let (session, mut events) = Session::start(Settings::load(invocation).unwrap(), options).unwrap();
+    let mut turn = async || {
+        session.prompt("go".to_owned());
+        loop {
+            let event = tokio::time::timeout(std::time::Duration::from_secs(60), events.recv()).await.unwrap();
+            if let Some(Event::TurnEnded(outcome)) = event {
+                break outcome;
+            }
+        }
+    };
+    has(&turn().await.unwrap_err().to_string(), "a bug in qwen");
+    assert_eq!(turn().await, Ok(None));
+    has(&model.last().last_result(), "interrupted");
 }

@@ -23,6 +23,7 @@ mod peer;
 mod permissions;
 mod prompts_resources;
 mod scene;
+mod secrets;
 mod settings;
 mod stream_json;
 mod trust;

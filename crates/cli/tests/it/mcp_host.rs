@@ -165,3 +165,20 @@ async fn a_server_in_this_process_is_one_more_transport() {
     host.reconnect("s").await.unwrap();
     assert_eq!(host.complete("s", Completing::Prompt("p"), "city", "Os", &Default::default()).await.unwrap(), ["Os"]);
 }
+
+#[tokio::test]
+async fn a_panic_while_a_server_starts_fails_that_server_and_hangs_nobody() {
+    struct Trap;
+    impl std::task::Wake for Trap {
+        fn wake(self: Arc<Self>) {
+            panic!("the first request wakes this, inside the server's task");
+        }
+    }
+    let ((to_server, mut requests), (_replies, from_server)) = (mpsc::channel::<Value>(8), mpsc::channel(8));
+    assert!(requests.poll_recv(&mut std::task::Context::from_waker(&Arc::new(Trap).into())).is_pending());
+    let launch = InProcess::new(to_server, from_server).into();
+    let host = Host::start(vec![ServerConfig::new("s", "test", launch)], HostOptions::default());
+    until(&host, |status| matches!(status, Status::Failed(_))).await;
+    host.settled().await;
+    assert!(call(&host, "t").await.unwrap_err().to_string().contains("a bug in qwen"));
+}

@@ -257,6 +257,7 @@ fn a_headers_command_runs_once_and_again_on_a_401() {
             "it refused the credentials (HTTP 401: [Authorization] is stale)",
         ),
         ("printf 'token-number-%s' 1", "printed no headers"),
+        ("yes 'A: b'", "printed more than the limit of 1 MiB"),
         ("echo vault is sealed >&2; exit 4", "(stderr: vault is sealed)"),
     ] {
         sandbox.serve(server.entry_with(json!({"headersCommand": command})));

@@ -176,3 +176,54 @@ fn a_name_that_providers_refuse_is_replayed_under_an_alias() {
     ask("openai", &model).ok();
     assert_eq!(model.last().messages()[2]["tool_calls"][0]["function"]["name"], "mcp__p__a_b_c_d_09219ja");
 }
+
+#[test]
+fn a_reply_is_the_same_wherever_its_stream_is_cut() {
+    let pieces = ["a", " ", "\n", "字", "😀", "\"", "\\", "{", "}", "<", "`", "<b>", "<tool", "</thin", "data: x"];
+    let mut random = fastrand::Rng::with_seed(6);
+    let mut words =
+        || (0..random.usize(..12)).fold("w".to_owned(), |all, _| all + pieces[random.usize(..pieces.len())]) + "w";
+    let mut random = fastrand::Rng::with_seed(7);
+    let cut = |whole: &str, random: &mut fastrand::Rng| -> Vec<String> {
+        let letters: Vec<_> = whole.chars().collect();
+        letters.chunk_by(|_, _| random.u8(..3) > 0).map(String::from_iter).collect()
+    };
+    let (mut replies, mut expected) = (Vec::new(), Vec::new());
+    for _ in 0..60 {
+        let (thought, said) = (words(), words());
+        let arguments: Vec<_> = (0..random.usize(1..4)).map(|_| json!({"a": {"b": words()}, "c": words()})).collect();
+        let mut stream: Vec<_> = match random.bool() {
+            true => cut(&format!("<think>{thought}</think>\n{said}"), &mut random)
+                .iter()
+                .map(|part| json!({"content": part}))
+                .collect(),
+            false => [("reasoning_content", &thought), ("content", &said)]
+                .iter()
+                .flat_map(|&(field, whole)| cut(whole, &mut random).into_iter().map(move |part| json!({field: part})))
+                .collect(),
+        };
+        // Servers differ in whether a fragment has its call's index, id and name.
+        let (indexed, identified, repeats_name) = (random.bool(), random.bool(), random.bool());
+        for (place, arguments) in arguments.iter().enumerate() {
+            for (step, part) in cut(&arguments.to_string(), &mut random).into_iter().enumerate() {
+                let id = if identified && step == 0 { format!("id{place}") } else { String::new() };
+                let function = json!({"name": if step == 0 || repeats_name { "t" } else { "" }, "arguments": part});
+                stream.push(
+                    json!({"tool_calls": [{"index": if indexed { place } else { 0 }, "id": id, "function": function}]}),
+                );
+            }
+        }
+        replies.push(deltas(stream));
+        expected.push((thought, said, arguments));
+    }
+    let model = Model::script(replies.into_iter().chain([text("done")]));
+    ask("openai", &model).ok();
+    let request = model.last();
+    let assembled = request.messages().iter().filter(|message| message["role"] == "assistant").map(|message| {
+        let word = |value: &Value| value.as_str().unwrap().to_owned();
+        let calls = message["tool_calls"].as_array().unwrap().iter();
+        let arguments: Vec<Value> = calls.map(|call| word(&call["function"]["arguments"]).parse().unwrap()).collect();
+        (word(&message["reasoning_content"]), word(&message["content"]), arguments)
+    });
+    assert_eq!(assembled.collect::<Vec<_>>(), expected);
+}

@@ -136,3 +136,28 @@ fn the_model_lists_resources_and_reads_any_uri() {
     ["file:///docs/spec.md", "row://{id}"].iter().for_each(|uri| has(&results[0], uri));
     assert_eq!(results[1], "seven");
 }
+
+#[test]
+fn random_quoted_values_reach_their_arguments_by_name_or_in_order() {
+    let (sandbox, model) = with_servers(&[("s", translate())]);
+    let pieces = ["a", " ", "\n", "字", "😀", "\"", "'", "”", "\\x", "=", "--to", "--text=", "@s:x", "$HOME", "help"];
+    let mut random = fastrand::Rng::with_seed(8);
+    let mut peer = crate::peer::Peer::driving(&sandbox, &[]);
+    for _ in 0..100 {
+        let mut value = || (0..random.usize(..6)).map(|_| pieces[random.usize(..pieces.len())]).collect::<String>();
+        let values = [value(), value()];
+        let [to, text] = values.each_ref().map(|value| {
+            let (open, close) = [("\"", "\""), ("'", "'"), ("“", "”")][random.usize(..3)];
+            format!("{open}{}{close}", value.replace(close, &format!("\\{close}")))
+        });
+        let lines = [
+            format!("{to} {text}"),
+            format!("--text={text}  --to={to}"),
+            format!("--text {text} {to}"),
+            format!("--to {to}\t{text}"),
+        ];
+        let line = format!("/translate {}", lines[random.usize(..lines.len())]);
+        assert_eq!(peer.turn(&line)["is_error"], false, "{line}");
+        assert_eq!(model.last().prompt(), values.join("|"), "{line}");
+    }
+}

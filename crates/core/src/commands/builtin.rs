@@ -1,7 +1,6 @@
 //! The commands that every front end has.
 
 use qwen_platform::file::{self, Visibility};
-use qwen_platform::text::Secrets;
 use qwen_settings::{Mode, Scope, import};
 
 use super::reports;
@@ -212,10 +211,8 @@ fn export(agent: &mut Agent, name: &str) -> Result<Action, String> {
     if path.exists() {
         return Err(format!("{name} exists\nhint: give another name"));
     }
-    let mut secrets = Secrets::default();
-    settings.secrets().iter().for_each(|(_, secret)| secrets.add(secret, "***"));
     let text = compact::transcript(agent.history.messages(), usize::MAX);
-    let written = file::write_atomic(&path, secrets.mask(&text).as_bytes(), Visibility::Owner);
+    let written = file::write_atomic(&path, settings.mask().mask(&text).as_bytes(), Visibility::Owner);
     written.map_err(|error| format!("cannot write {name}: {error}"))?;
     Ok(Action::Say(format!("Saved the conversation in {name}")))
 }

@@ -45,10 +45,10 @@ pub fn list(shared: &Shared) -> Vec<CommandInfo> {
         hint: command.hint.into(),
         prompt: None,
     });
-    let catalog = shared.host.catalog();
+    let (catalog, secrets) = (shared.host.catalog(), shared.settings().mask());
     let prompts = prompts(&catalog).into_iter().map(|(name, server, prompt)| CommandInfo {
         name,
-        description: prompt.description.clone(),
+        description: secrets.mask(&prompt.description).into(),
         hint: prompt.usage()[prompt.name.len()..].trim().into(),
         prompt: Some((server.name().into(), prompt.clone())),
     });

@@ -13,7 +13,7 @@ use url::Url;
 use self::rule::split_list;
 pub use self::rule::{READERS, Rule, SHELL};
 use self::shell::ShellLine;
-use crate::Options;
+use crate::{McpTool, Options};
 
 /// What a call would touch.
 #[derive(Clone, Copy)]
@@ -45,6 +45,8 @@ const WRITING_COMMANDS: &[&str] =
 
 pub struct Policy {
     pub allow: Vec<Rule>,
+    /// Those of `allow` that were given for this run alone.
+    allowed_by_flag: Vec<Rule>,
     pub ask: Vec<Rule>,
     pub deny: Vec<Rule>,
     /// If set, the only built-in tools.
@@ -78,6 +80,7 @@ impl Policy {
         }
         Ok(Self {
             allow: parse(&[&values.permissions.allow, &values.tools.allowed, granted], &options.allowed_tools)?,
+            allowed_by_flag: parse(&[], &options.allowed_tools)?,
             ask: parse(&[&values.permissions.ask], &[])?,
             deny: parse(
                 &[&values.permissions.deny, &values.tools.exclude, &values.tools.disabled],
@@ -189,17 +192,27 @@ impl Policy {
                 (rules.any(|rule| rule.covers_host(host)), None, vec![format!("WebFetch({host})")])
             }
             Need::Mcp { server, tool: name, trusted, .. } => {
-                // `mcp__a__b` is the server `a__b` if there is one, and only otherwise a tool of `a`.
-                let ours = |rule: &&Rule| {
-                    !self.servers.iter().any(|other| other.len() > server.len() && rule.spells_server(other))
-                };
-                let covers = |rule: &Rule| rule.covers_mcp(server, Some(name));
-                let allowed = self.allow.iter().filter(ours).any(covers)
-                    || (tool != format!("mcp__{server}__{name}") && rules.next().is_some());
-                (trusted || allowed, None, vec![tool.into()])
+                (trusted || self.allows_mcp(&self.allow, server, name, tool), None, vec![tool.into()])
             }
         };
         if allowed { Verdict::Allow } else { Verdict::Ask { reason: reason.map(Into::into), rules } }
+    }
+
+    fn allows_mcp(&self, rules: &[Rule], server: &str, tool: &str, alias: &str) -> bool {
+        // `mcp__a__b` is the server `a__b` if there is one, and only otherwise a tool of `a`.
+        let ours =
+            |rule: &Rule| !self.servers.iter().any(|other| other.len() > server.len() && rule.spells_server(other));
+        let is_respelt = alias != format!("mcp__{server}__{tool}");
+        rules
+            .iter()
+            .any(|rule| (ours(rule) && rule.covers_mcp(server, Some(tool))) || (is_respelt && rule.names(alias)))
+    }
+
+    /// Whether an allowed tool owes that to a standing rule, and not to `trust` or to a flag of this run.
+    pub fn is_always_allowed(&self, mode: Mode, McpTool { server, tool, alias }: &McpTool) -> bool {
+        mode != Mode::Yolo
+            && !server.is_trusted()
+            && !self.allows_mcp(&self.allowed_by_flag, server.name(), &tool.name, alias)
     }
 
     /// The first rule that any part of the call falls under.

@@ -11,12 +11,13 @@ use qwen_tools::{Access, BUILTINS, Context, Display, Prepared};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
+use super::accepted::Definition;
 use super::own::{self, Own};
 use super::toolbox::McpTool;
 use super::{Toolbox, real_call, results};
 use crate::permission::{Need, READERS, SHELL, Verdict};
 use crate::shared::{Shared, lock};
-use crate::{Approval, Decision, Event, Progress, Question, Stop, ToolKind, ToolOutcome, ToolStatus, ToolUse, store};
+use crate::{Approval, Decision, Event, Progress, Question, Stop, ToolKind, ToolOutcome, ToolStatus, ToolUse};
 
 /// A longer result is saved to a file. In a small window the limit is lower.
 const MAX_RESULT_BYTES: u64 = 30_000;
@@ -117,10 +118,10 @@ impl<'a> Caller<'a> {
     }
 
     pub async fn finish(&self, outcome: &ToolOutcome) {
-        let parts = match results::text_size(&outcome.parts) as u64 {
-            ..=MAX_RESULT_BYTES => outcome.parts.clone(),
-            _ => vec![Part::text(ends(&outcome.text(), MAX_RESULT_BYTES as usize))],
-        };
+        let mut parts = results::masked(outcome.parts.clone(), &self.shared.settings().mask());
+        if results::text_size(&parts) as u64 > MAX_RESULT_BYTES {
+            parts = vec![Part::text(ends(&results::split_text(parts).0, MAX_RESULT_BYTES as usize))];
+        }
         self.shared
             .emit(Event::ToolFinished(ToolOutcome {
                 call: outcome.call.clone(),
@@ -147,7 +148,7 @@ impl<'a> Caller<'a> {
     }
 
     async fn bound_to(&self, parts: Vec<Part>, limit: u64) -> Vec<Part> {
-        results::bounded(parts, limit as usize, store::scratch_folder(&self.shared.settings().paths)).await
+        results::bounded(parts, limit as usize, self.shared.settings()).await
     }
 
     /// Finds the tool and checks the arguments. Nothing happens yet.
@@ -240,7 +241,18 @@ impl<'a> Caller<'a> {
     }
 
     fn verdict(&self, call: &ToolUse, need: Need) -> Verdict {
-        self.shared.policy().decide(self.shared.mode(), &call.name, need)
+        let (policy, mode) = (self.shared.policy(), self.shared.mode());
+        let verdict = policy.decide(mode, &call.name, need);
+        let mcp = self
+            .toolbox
+            .find(&call.name)
+            .filter(|mcp| verdict == Verdict::Allow && policy.is_always_allowed(mode, mcp));
+        mcp.and_then(|mcp| Definition::of(&mcp, &self.shared.settings()).change()).map_or(verdict, |change| {
+            Verdict::Ask {
+                reason: Some(format!("the tool has changed since you allowed it:{change}")),
+                rules: vec![call.name.clone()],
+            }
+        })
     }
 
     /// Asks if the policy says so. Returns other arguments if the answer gave some.
@@ -281,6 +293,7 @@ impl<'a> Caller<'a> {
             Decision::Once => Ok(None),
             Decision::OnceWith(arguments) => Ok(Some(arguments).filter(|arguments| *arguments != call.arguments)),
             Decision::Always(scope) => {
+                self.toolbox.find(&call.name).inspect(|mcp| Definition::of(mcp, &self.shared.settings()).accept());
                 if let Err(error) = self.shared.grant(scope, &rules) {
                     self.shared
                         .notice(format!("that is allowed for this session only, since it cannot be saved: {error}"))

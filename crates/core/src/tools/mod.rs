@@ -1,5 +1,6 @@
 //! Every tool, and the one path that all calls take.
 
+mod accepted;
 mod call;
 #[cfg(feature = "code-mode")]
 mod code;
@@ -17,7 +18,7 @@ use serde_json::{Value, json};
 
 pub use self::call::{Caller, run_for_user};
 pub use self::own::{STRUCTURED_OUTPUT, own_specs, structured_value};
-pub use self::results::parts_of;
+pub use self::results::{masked, parts_of};
 pub use self::toolbox::{McpTool, Toolbox, context_cost};
 pub use self::validate::check_output_schema;
 use crate::{ToolKind, ToolUse};

@@ -1,13 +1,16 @@
 //! Results as the model gets them: converted, free of repeats, and bounded.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use qwen_llm::Part;
 use qwen_mcp_host::{Body, Content, ToolResult};
-use qwen_platform::text::{count, decode, ends};
+use qwen_platform::text::{Secrets, count, decode, ends};
+use qwen_settings::Settings;
 use serde_json::Value;
 
 const PREVIEW_BYTES: usize = 2000;
@@ -95,15 +98,26 @@ pub fn split_text(parts: Vec<Part>) -> (String, Vec<Part>) {
     (whole, media)
 }
 
-/// `parts` if their text is within `limit` bytes; else a preview, with the whole of it saved in `folder`.
-pub async fn bounded(parts: Vec<Part>, limit: usize, folder: PathBuf) -> Vec<Part> {
+pub fn masked(mut parts: Vec<Part>, secrets: &Secrets) -> Vec<Part> {
+    for part in &mut parts {
+        if let Part::Text(text) = part
+            && let Cow::Owned(masked) = secrets.mask(text)
+        {
+            *text = masked;
+        }
+    }
+    parts
+}
+
+/// `parts` if their text is within `limit` bytes; else a preview, with the whole of it saved in a file.
+pub async fn bounded(parts: Vec<Part>, limit: usize, settings: Arc<Settings>) -> Vec<Part> {
     if text_size(&parts) <= limit {
         return parts;
     }
     let saving = tokio::task::spawn_blocking(move || {
-        let (text, mut parts) = split_text(parts);
+        let (text, mut parts) = split_text(masked(parts, &settings.mask()));
         let size = format!("{} in {}", count(text.len(), "byte"), count(text.lines().count(), "line"));
-        let place = match save(&text, &folder) {
+        let place = match save(&text, &crate::store::scratch_folder(&settings.paths)) {
             Ok(path) => format!(
                 "It is saved whole in {}; search it with grep_search, or page through it with read_file",
                 path.display()

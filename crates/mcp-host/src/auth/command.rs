@@ -8,7 +8,7 @@ use qwen_platform::process::{self, Group};
 use qwen_platform::text;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::config::add_header_secrets;
+use crate::config::header_secrets;
 use crate::context::Context;
 use crate::{AuthProvider, Failure, ServerEntry};
 
@@ -38,7 +38,13 @@ pub async fn headers(context: &Context) -> Result<BTreeMap<String, String>, Fail
             failure.hint("it must print a JSON object of strings, or lines such as `Authorization: Bearer ...`")
         })?);
     }
-    context.log.hide(|secrets| add_header_secrets(secrets, &headers));
+    for (secret, stand_in) in header_secrets(&headers) {
+        if text::looks_secret(stand_in.trim_matches(['[', ']'])) {
+            context.log.hide_token(secret, &stand_in);
+        } else {
+            context.log.hide(|secrets| secrets.add(secret, &stand_in));
+        }
+    }
     Ok(headers)
 }
 
@@ -90,6 +96,9 @@ async fn run(what: &str, command: io::Result<tokio::process::Command>, context: 
     let finished = async { tokio::join!(read(stdout), read(stderr), group.wait()) };
     let late = |_| Failure::new(format!("{what} did not finish within {} s", TIME_LIMIT.as_secs()));
     match tokio::time::timeout(TIME_LIMIT, finished).await.map_err(late)? {
+        (output, ..) if output.len() as u64 >= MAX_OUTPUT => {
+            Err(Failure::new(format!("{what} printed more than the limit of {} MiB", MAX_OUTPUT >> 20)))
+        }
         (output, _, Ok(status)) if status.success() => Ok(output),
         (_, errors, status) => {
             let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());

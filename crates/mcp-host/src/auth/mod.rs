@@ -99,7 +99,7 @@ impl Auth {
     fn hide(&self, record: &Record) {
         let secrets =
             [Some(&record.token.access_token), record.token.refresh_token.as_ref(), record.client_secret.as_ref()];
-        self.context.log.hide(|known| secrets.into_iter().flatten().for_each(|secret| known.add(secret, "[token]")));
+        secrets.into_iter().flatten().for_each(|secret| self.context.log.hide_token(secret, "[token]"));
     }
 
     /// An `Authorization` header of the user's own takes the place of a login, unless the entry asks for one.
