@@ -136,15 +136,15 @@ fn overview(server: &Server, session: &Session) -> Page {
         Ok(_) => {
             items.push(Item::new("View logs", opens(server, logs)));
             items.push(named("Reconnect", |app, name| {
-                on_host(app, name, async |host, name| host.reconnect(name).await.map(|_| "is connected."));
+                on_host(app, name, async |host, name| host.reconnect(name).await.map(|_| "Connected to"));
             }));
             if is_remote {
                 let log_in = named("Log in", |app, name| {
-                    on_host(app, name, async |host, name| host.login(name).await.map(|_| "has you logged in."));
+                    on_host(app, name, async |host, name| host.login(name).await.map(|_| "Logged in to"));
                 });
                 items.insert(if needs_login { 0 } else { items.len() }, log_in);
                 items.push(named("Log out", |app, name| {
-                    let outcome = |had_login| if had_login { "has you logged out." } else { "had no login." };
+                    let outcome = |had_login| if had_login { "Logged out of" } else { "There was no login to" };
                     on_host(app, name, async move |host, name| host.logout(name).await.map(outcome));
                 }));
             }
@@ -178,7 +178,7 @@ fn on_host(
     work: impl AsyncFnOnce(&Host, &str) -> Result<&'static str, qwen_core::mcp::Error> + 'static,
 ) {
     let (host, name) = (app.session.host().clone(), name.to_owned());
-    let outcome = async move { work(&host, &name).await.map(|news| format!("MCP server \"{name}\" {news}")) };
+    let outcome = async move { work(&host, &name).await.map(|news| format!("{news} {name}.")) };
     app.spawn(outcome, |app, outcome| match outcome {
         Ok(news) => app.transcript.note(&news),
         Err(error) => app.transcript.error(&error.to_string()),

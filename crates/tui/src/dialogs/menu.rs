@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use crossterm::event::KeyCode;
 use qwen_core::Session;
+use unicode_width::UnicodeWidthStr;
 
 use super::{Action, Pane};
 use crate::app::App;
@@ -191,7 +192,8 @@ impl Menu {
         let first = (self.selected + 1).saturating_sub(height);
         let window = || self.shown.iter().map(|&place| &self.page.items[place]).enumerate().skip(first).take(height);
         let widest = window().filter(|(_, item)| !item.detail.is_empty()).map(|(_, item)| item.label.width()).max();
-        let column = widest.unwrap_or(0).min(width * 3 / 5);
+        let beside = window().map(|(_, item)| item.detail.width() + "› 1.   ".width()).max().unwrap_or(0);
+        let column = widest.unwrap_or(0).min(width.saturating_sub(beside).max(width * 3 / 5));
         let row = |(place, item): (usize, &Item)| {
             if item.action.is_none() {
                 return item.label.clone();

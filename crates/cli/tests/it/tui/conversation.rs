@@ -197,6 +197,14 @@ fn commands_report_copy_export_clear_and_resume() {
 }
 
 #[test]
+fn a_saved_conversations_title_takes_the_room_that_its_age_leaves() {
+    let (sandbox, _model) = chat([]);
+    let title = "why does the nightly export of the orders table fail?";
+    sandbox.run(&["-p", title]).ok();
+    Terminal::open(&sandbox, &["--resume"]).see(&format!("› {title}  "));
+}
+
+#[test]
 fn init_prompts_the_model_and_compress_shows_its_work() {
     let gate = Gate::default();
     let (sandbox, model) =

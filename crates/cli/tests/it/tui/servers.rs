@@ -61,7 +61,7 @@ fn a_server_is_browsed_and_managed() {
     assert_eq!(sandbox.read_json("~/.qwen/settings.json")["mcpServers"]["demo"]["excludeTools"], json!(["find"]));
     terminal.press(ENTER).see("✓ on").press(ESC.repeat(2)).press("2").see("/review  Review it").press(ESC);
     snapshot!("resource", terminal.press("3").see("Resources of demo").press(ENTER).see("Preview").screen());
-    terminal.press("2").see("SPEC TEXT").press(ESC.repeat(3)).press("5").see("\"demo\" is connected");
+    terminal.press("2").see("SPEC TEXT").press(ESC.repeat(3)).press("5").see("Connected to demo.");
     assert_eq!(server.starts().len(), 2);
     terminal.see("6. Disable").press("6").see("○ disabled").press("1").see("✓ connected").see("3. View resources");
     terminal.press("3").press(ENTER).see("Insert the reference").press("1").see("> @demo:doc://spec");
@@ -131,12 +131,12 @@ fn login_takes_a_pasted_address_or_the_browser_and_logout_forgets_it() {
     terminal.see(READY).enter("/mcp").see("✓ connected · 1 tool").press(ENTER).see("5. Log out");
     has(&sandbox.read("~/.qwen/mcp-oauth-tokens.json"), "hosted");
 
-    terminal.press("5").see("logged out").see("! needs login").see(CHOOSING);
+    terminal.press("5").see("Logged out of hosted.").see("! needs login").see(CHOOSING);
     lacks(&std::fs::read_to_string(sandbox.path("~/.qwen/mcp-oauth-tokens.json")).unwrap_or_default(), "hosted");
     lacks(&terminal.see("1. Log in").screen(), "qwen mcp login");
     terminal.press("1");
     follow_redirects(&address(), 5);
-    terminal.see("logged in").see("✓ connected").see_no("c to copy");
+    terminal.see("Logged in to hosted.").see("✓ connected").see_no("c to copy");
     assert_eq!(issuer.grants("authorization_code").len(), 2);
     lacks(&sandbox.read("~/.qwen/qwen-rs/prompt-history.jsonl"), "code=");
 }
