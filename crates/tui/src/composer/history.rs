@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use qwen_core::settings::Settings;
 use qwen_platform::file::{self, Visibility};
-use qwen_platform::text::{Secrets, decode};
+use qwen_platform::text::decode;
 use serde_json::{Value, json};
 
 const VERSION: u64 = 1;
@@ -51,9 +51,7 @@ impl History {
     }
 
     fn save(&self, text: &str, settings: &Settings) -> io::Result<()> {
-        let mut secrets = Secrets::default();
-        settings.secrets().iter().for_each(|(_, secret)| secrets.add(secret, "***"));
-        let record = json!({"version": VERSION, "project": self.project, "text": secrets.mask(text)});
+        let record = json!({"version": VERSION, "project": self.project, "text": settings.mask().mask(text)});
         let _lock = file::lock(&self.path.with_extension("lock"))?;
         let mut log = file::append_private(&self.path)?;
         log.write_all(format!("{record}\n").as_bytes())?;

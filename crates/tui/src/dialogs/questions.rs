@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Dialog, Form, Item, Page, Reply, text_field};
 use crate::app::App;
-use crate::line::{CYAN, DIM, Line, PLAIN, YELLOW, exact, line, lines, marked};
+use crate::line::{CYAN, DIM, GREEN, Line, PLAIN, RED, YELLOW, exact, line, lines, marked};
 use crate::transcript::calls::diff;
 
 pub fn dialog(question: Question, app: &mut App) -> Option<Dialog> {
@@ -22,9 +22,7 @@ fn approval(Approval { call, change, reason, rules, reply }: Approval, app: &App
     let (reply, paths) = (Reply::new(reply), &app.session.settings().paths);
     let (title, mut body) = match (&call.kind, &change, call.arguments["command"].as_str()) {
         (ToolKind::Mcp { server, tool }, ..) => {
-            // The change is to the tool's definition, since it was allowed.
-            let change = change.iter().flat_map(|change| diff(change).into_iter().chain([Line::default()]));
-            (format!("Call {tool} on the MCP server {server}?"), change.chain(arguments(&call.arguments, "")).collect())
+            (format!("Call {tool} on the MCP server {server}?"), arguments(&call.arguments, ""))
         }
         (_, Some(change), _) => {
             let verb = if change.before.is_some() { "Change" } else { "Create" };
@@ -40,7 +38,14 @@ fn approval(Approval { call, change, reason, rules, reply }: Approval, app: &App
         body.push(line("It has no arguments.", DIM));
     }
     if let Some(reason) = reason {
-        body.splice(0..0, marked(line("! ", YELLOW), lines(&reason, PLAIN)).into_iter().chain([Line::default()]));
+        // It may end in the difference between a tool's old and new definitions.
+        let row = |text: &str| match text.split_at_checked(2) {
+            Some(("- ", old)) => line("- ", RED).hang().with(old, RED),
+            Some(("+ ", new)) => line("+ ", GREEN).hang().with(new, GREEN),
+            _ => line(text, PLAIN),
+        };
+        let reason = marked(line("! ", YELLOW), reason.lines().map(row).collect());
+        body.splice(0..0, reason.into_iter().chain([Line::default()]));
     }
     let mut note = Line::default();
     let mut items = vec![Item::new("Yes, once", reply.giving(Decision::Once))];

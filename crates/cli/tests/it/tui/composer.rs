@@ -93,9 +93,17 @@ fn history_outlives_the_run_and_holds_no_secret() {
     assert_eq!(mode(&sandbox.path(file)), 0o600);
 
     let terminal = open(&sandbox, &[]);
-    terminal.press("draft").press(UP).see("> beta").press(UP).see("> alpha ***").press(DOWN).press(DOWN).see("> draft");
+    terminal
+        .press("draft")
+        .press(UP)
+        .see("> beta")
+        .press(UP)
+        .see("> alpha ‹secret: OPENAI_API_KEY›")
+        .press(DOWN)
+        .press(DOWN)
+        .see("> draft");
     snapshot!("history_search", terminal.press(ctrl('r')).press("ALP").see("ALP\n  alpha").screen());
-    terminal.press(ENTER).see("> alpha ***");
+    terminal.press(ENTER).see("> alpha ‹secret: OPENAI_API_KEY›");
 }
 
 #[test]
