@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use qwen_llm::{Message, Part};
+use qwen_mcp_host::Status;
 use qwen_settings::Mode;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -74,7 +75,11 @@ impl Agent {
 
     async fn take(&mut self, input: Input) -> Result<Option<Value>, Stop> {
         if !self.shared.options.interactive {
-            self.shared.host.settled().await;
+            // The user was told to log in from a shell, and may have done so since the last turn.
+            let (host, catalog) = (&self.shared.host, self.shared.host.catalog());
+            let locked = catalog.servers.iter().filter(|server| matches!(server.status, Status::NeedsLogin(_)));
+            futures::future::join_all(locked.map(|server| host.reconnect(server.name()))).await;
+            host.settled().await;
         }
         self.shared.emit(Event::User(if input.shell { format!("!{}", input.text) } else { input.text.clone() })).await;
         if input.shell {

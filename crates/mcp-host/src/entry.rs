@@ -351,4 +351,16 @@ mod tests {
             (Transport::Http, vec!["8080".into()], None, vec![])
         );
     }
+
+    #[test]
+    fn the_default_timeouts_are_those_of_the_manual() {
+        let seconds = |entry: Value| {
+            let entry = ServerEntry::parse(&entry).unwrap().0;
+            [entry.discovery_timeout(), entry.call_timeout()].map(|limit| limit.as_secs())
+        };
+        assert_eq!(
+            [seconds(json!({"command": "x"})), seconds(json!({"url": "http://localhost"}))],
+            [[30, 600], [5, 600]]
+        );
+    }
 }

@@ -192,6 +192,8 @@ fn from_codex(theirs: Object) -> Object {
             "enabled_tools" => ours["includeTools"] = value,
             "disabled_tools" => ours["excludeTools"] = value,
             "scopes" => ours["oauth"]["scopes"] = value,
+            // We add to these, so they must stay objects.
+            "headers" | "oauth" => fields.for_each(|(name, value)| ours[&key][name] = value.clone()),
             // The rest is copied, so that the server's status names what we do not know.
             _ => ours[key] = value,
         }

@@ -90,6 +90,13 @@ impl Server {
     ) -> Result<(), Error> {
         let (method, params) = request.into_parts();
         match method.as_str() {
+            // Closing it to read it back would lose it.
+            "session/load" | "session/resume"
+                if let Ok(open) = self.conversation(&params)
+                    && !is_saved(&open.session) =>
+            {
+                responder.respond(updates::session(&open.session))
+            }
             "session/new" | "session/load" | "session/resume" => match self.open(&method, params, connection).await {
                 Ok(conversation) => conversation.respond_when_open(responder),
                 Err(error) => responder.respond_with_error(error),
@@ -171,6 +178,8 @@ impl Server {
             editor_files: Some(editor.clone()),
             ..self.options.clone()
         };
+        // The editor knows a conversation by its id, and would not find what follows a switch to another.
+        options.disabled_commands.extend(["clear".into(), "resume".into()]);
         options.include_directories.extend(opening.additional_directories);
         let (session, events) = Session::start(settings, options).map_err(invalid)?;
         let replay = Some(session.take_replay()).filter(|_| method == "session/load").unwrap_or_default();
@@ -191,6 +200,11 @@ impl Server {
         let next = Some(start + page.len()).filter(|&next| next < saved.len());
         Ok(json!({"sessions": page, "nextCursor": next.map(|next| next.to_string())}))
     }
+}
+
+fn is_saved(session: &Session) -> bool {
+    let id = session.state().id;
+    Saved::list(&session.settings().paths).iter().any(|saved| saved.id == id)
 }
 
 fn parse<T: DeserializeOwned>(params: Value) -> Result<T, Error> {

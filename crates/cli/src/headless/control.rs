@@ -77,9 +77,12 @@ impl Control {
         if std::mem::replace(&mut self.busy, true) { self.waiting.push_back(input) } else { session.prompt(input) }
     }
 
-    pub fn turn_ended(&mut self, session: &Session) {
-        self.open.retain(|_, open| !matches!(open, Open::Approval(_)));
+    pub fn turn_ended(&mut self, session: &Session, stdout: &mut Stdout) -> io::Result<()> {
+        for (id, _) in self.open.extract_if(|_, open| matches!(open, Open::Approval(_))) {
+            write_line(stdout, &json!({"type": "control_cancel_request", "request_id": id}))?;
+        }
         self.busy = self.waiting.pop_front().map(|input| session.prompt(input)).is_some();
+        Ok(())
     }
 
     pub fn handle(&mut self, incoming: Incoming, session: &Session, stdout: &mut Stdout) -> io::Result<()> {
@@ -105,7 +108,7 @@ impl Control {
                 input(&message["message"]["content"]).map(|input| self.submit(input, session)).map(|()| None)
             }
             Some("control_request") => self.answer(&message["request"], session).map(Some),
-            Some("control_response") => self.settle(&message["response"]).map(|()| None),
+            Some("control_response") => self.settle(&message["response"], session).map(|()| None),
             // We answer each request at once, so there is never one to cancel.
             Some("control_cancel_request") => Ok(None),
             _ => Err("a line needs a `type` of user, control_request or control_response".into()),
@@ -220,7 +223,7 @@ impl Control {
         Ok(())
     }
 
-    fn settle(&mut self, envelope: &Value) -> Result<(), String> {
+    fn settle(&mut self, envelope: &Value, session: &Session) -> Result<(), String> {
         let (response, id) =
             (&envelope["response"], envelope["request_id"].as_str().ok_or("the response needs a `request_id`")?);
         let error = envelope["error"].as_str().or(envelope["error"]["message"].as_str());
@@ -231,6 +234,9 @@ impl Control {
                     (Some("allow"), _) => Decision::Once,
                     _ => Decision::Deny(response["message"].as_str().or(error).unwrap_or_default().into()),
                 };
+                if response["interrupt"] == true {
+                    session.interrupt();
+                }
                 reply.send(decision).ok();
             }
             Some(Open::Mcp { server, id: Some(id) }) => {

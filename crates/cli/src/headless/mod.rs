@@ -135,7 +135,7 @@ async fn serve(
                     (_, _) if let Some(code) = *signal.borrow() => return Ok(code.into()),
                     (_, Err(limit @ (Stop::RequestLimit(_) | Stop::CallLimit(_) | Stop::TimeLimit(_))))
                     | (None, Err(limit)) => return Err(limit.into()),
-                    (Some(control), _) => control.turn_ended(session),
+                    (Some(control), _) => control.turn_ended(session, &mut stdout)?,
                     (None, Ok(_)) => return Ok(ExitCode::SUCCESS),
                 }
             }

@@ -192,3 +192,16 @@ fn bad_requests_get_errors_and_the_connection_goes_on() {
     }
     assert_eq!(request(&mut peer, "session/prompt", prompt(&session, "go"))["result"]["stopReason"], "end_turn");
 }
+
+#[test]
+fn a_session_keeps_its_id_and_outlives_being_loaded_before_its_first_prompt() {
+    let mut sandbox = sandbox!();
+    script(&mut sandbox, []);
+    let (mut peer, session) = open(&sandbox, json!({}), json!([]));
+    let loaded = request(&mut peer, "session/load", json!({"sessionId": session, "cwd": sandbox.project}));
+    assert_eq!(loaded["result"]["sessionId"], session);
+    request(&mut peer, "session/prompt", prompt(&session, "/clear"));
+    assert_eq!(request(&mut peer, "session/prompt", prompt(&session, "go"))["result"]["stopReason"], "end_turn");
+    let listed = request(&mut peer, "session/list", json!({}))["result"]["sessions"].take();
+    assert_eq!((&listed[0]["sessionId"], &listed[0]["title"]), (&session, &json!("go")));
+}

@@ -245,7 +245,7 @@ fn with_other_hosts() -> Sandbox {
         r#"{"servers": {"vs": {"type": "sse", "url": "https://v"}, "asks": {"command": "${input:key}"},}}"#,
     );
     sandbox.write("~/.gemini/settings.json", r#"{"mcpServers": {"gemini": {"httpUrl": "https://g", "trust": true}}}"#);
-    sandbox.write("~/.codex/config.toml", "[mcp_servers.codex]\nurl = 'https://x'\nbearer_token_env_var = 'SECRET'\ntool_timeout_sec = 1.5\ndisabled_tools = ['rm']\n[mcp_servers.off]\ncommand = 'o'\nenabled = false");
+    sandbox.write("~/.codex/config.toml", "[mcp_servers.codex]\nurl = 'https://x'\nheaders = 'odd'\nbearer_token_env_var = 'SECRET'\ntool_timeout_sec = 1.5\ndisabled_tools = ['rm']\n[mcp_servers.off]\ncommand = 'o'\nenabled = false");
     sandbox.set("SECRET", "hunter22");
     sandbox
 }

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::net::TcpListener;
 use std::process::{Child, ChildStderr, Stdio};
+use std::sync::mpsc;
 
 use qwen_mcp_host::{Abilities, Answer, Ask, Error, Host, HostOptions, Question, Status};
 use qwen_testkit::http::{Request, Response};
@@ -395,4 +396,66 @@ async fn where_a_person_is_present_each_login_starts_by_itself_and_holds_up_noth
     assert_eq!(host.connect(&server).await.unwrap().tools.len(), 1);
     assert!(host.logout(&server).await.unwrap());
     assert!(host.server(&server).unwrap().tools.is_empty() && asks.is_empty());
+}
+
+#[test]
+fn a_login_from_the_shell_reaches_a_session_that_is_open() {
+    let mut guarded = Guarded::new(json!({}));
+    let model = Model::with(|_| text("done"));
+    let mut peer = crate::peer::Peer::driving(guarded.sandbox.use_model(&model.url()), &[]);
+    let mut is_offered = || peer.turn("go").is_object() && model.last().tool_names().contains(&"mcp__s__echo");
+    assert!(!is_offered());
+    guarded.log_in().ok();
+    assert!(is_offered());
+}
+
+#[test]
+fn ctrl_c_during_a_refresh_keeps_the_rotated_token() {
+    let mut guarded = Guarded::new(json!({}));
+    let (front, (arrived, arrivals), (resume, resumed)) = (guarded.issuer.front(), mpsc::channel(), mpsc::channel());
+    let resumed = std::sync::Mutex::new(resumed);
+    guarded.server =
+        Mock::new().echo().http_behind(&guarded.sandbox, move |request: &mut Request, response: &mut Response| {
+            if String::from_utf8_lossy(&request.body).contains("refresh_token=") {
+                arrived.send(()).unwrap();
+                resumed.lock().unwrap().recv().unwrap()
+            }
+            front(request, response)
+        });
+    guarded.configure(json!({}));
+    guarded.log_in().ok();
+    guarded.expire();
+    let call = guarded.sandbox.command(&["mcp", "call", "s", "echo"]).spawn().unwrap();
+    arrivals.recv().unwrap();
+    crate::scene::signal(call.id(), "INT");
+    // Long enough to leave, if it did not wait.
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    resume.send(()).unwrap();
+    Output::of(call).exits(130);
+    assert_eq!(guarded.sandbox.read_json(TOKENS)[0]["token"]["refreshToken"], "secret-refresh-2");
+}
+
+#[test]
+fn an_entry_that_turns_oauth_off_sends_no_token_and_starts_no_login() {
+    let guarded = Guarded::logged_in();
+    guarded.configure(json!({"enabled": false}));
+    guarded.sandbox.mcp("call s echo --login").exits(1).warns("HTTP 401");
+    assert_eq!(guarded.issuer.state().authorizations.len(), 1);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_callback_listens_on_loopback_only() {
+    let guarded = Guarded::new(json!({}));
+    let (login, _lines, url) = guarded.begin();
+    let back = follow_redirects(&url, 1);
+    let port = format!(":{:04X}", url::Url::parse(&back).unwrap().port().unwrap());
+    let sockets =
+        ["tcp", "tcp6"].map(|table| std::fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default()).concat();
+    let rows = sockets.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    let bound: Vec<_> = rows.filter(|row| row[3] == "0A").filter_map(|row| row[1].strip_suffix(&port)).collect();
+    let loopback = ["0100007F", "00000000000000000000000001000000"];
+    assert!(!bound.is_empty() && bound.iter().all(|address| loopback.contains(address)), "{bound:?}");
+    follow_redirects(&back, 1);
+    Output::of(login).ok();
 }

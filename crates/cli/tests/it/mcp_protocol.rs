@@ -98,6 +98,7 @@ fn each_list_is_optional_and_fails_alone() {
         .prints("1 tool, 1 resource\n")
         .hides("warning");
     listed(undeclared.on("prompts/list", json!({"exit": 1}))).prints("Connected, 1 tool");
+    listed(Mock::new().prompt(json!({"name": "p"}), json!([])).set("capabilities", json!({}))).prints("1 prompt\n");
     let broken =
         Mock::new().echo().resource(resource).on("resources/list", json!({"error": {"code": 1, "message": "no db"}}));
     listed(broken)

@@ -291,3 +291,12 @@ fn a_model_is_set_up_by_providers_flags_or_variables() {
     has(&sandbox.settings(settings).run(&["hi", "-m", "far"]).exits(1).stderr, "the variable MY_KEY is not set");
     sandbox.run(&["hi", "--auth-type", "vertex-ai"]).exits(1).warns("`vertex-ai` is not supported");
 }
+
+#[test]
+fn a_command_may_start_from_the_home_folder() {
+    let sandbox = sandbox!();
+    let server = Mock::new().echo().stdio(&sandbox);
+    sandbox.shell(&format!("ln -s {:?} ~/server", program(&sandbox))).ok();
+    sandbox.settings(json!({"mcpServers": {"s": server.entry_with(json!({"command": "~/server"}))}}));
+    sandbox.run(&["mcp", "call", "s", "echo"]).ok();
+}

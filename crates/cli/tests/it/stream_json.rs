@@ -5,6 +5,7 @@ use qwen_testkit::model::{Model, call, error, hang, reasoning, text};
 use qwen_testkit::{eventually, is_running, sandbox};
 use serde_json::{Value, json};
 
+use crate::acp;
 use crate::peer::Peer;
 use crate::scene::{has, scene, script};
 
@@ -190,4 +191,58 @@ fn a_half_saved_file_changes_nothing() {
     has(&std::io::BufRead::lines(stderr).next().unwrap().unwrap(), "the settings stay as they were");
     has(peer.turn("/mcp")["result"].as_str().unwrap(), "demo  1 tool");
     assert!(is_running(server.starts()[0].pid));
+}
+
+#[test]
+fn a_denial_may_end_the_turn_and_an_interrupt_withdraws_its_question() {
+    let mut sandbox = sandbox!();
+    let model = Model::with(|_| call("run_shell_command", json!({"command": "true"})));
+    let mut peer = Peer::driving(sandbox.use_model(&model.url()), &[]);
+    // Often, since the answer and the interrupt race.
+    for turn in 1..=50 {
+        peer.say("go");
+        let request = peer.next("control_request");
+        peer.answer(&request, json!({"behavior": "deny", "message": "stop", "interrupt": true}));
+        let end = peer.until(|message| message["type"] == "result" || message["request"].is_object());
+        assert_eq!((&end["is_error"], model.requests().len()), (&json!(true), turn));
+    }
+
+    // What JavaScript writes for a string that was cut inside an emoji.
+    peer.send(r#"{"type": "user", "message": {"content": "cut \ud83d"}}"#);
+    let request = peer.until(|message| message["request"].is_object() || message["response"].is_object());
+    assert!(model.last().prompt().ends_with("cut \u{fffd}"));
+    peer.control(json!({"subtype": "interrupt"}));
+    assert_eq!(peer.next("control_cancel_request")["request_id"], request["request_id"]);
+    peer.send("\\字\\");
+    assert_eq!(peer.next("control_response")["response"]["subtype"], "error");
+}
+
+#[test]
+fn a_server_that_failed_at_first_can_be_reconnected() {
+    let (sandbox, _server, model) = scene(Mock::new().echo().on("start", json!({"nth": [{"exit": 1}, []]})), []);
+    let mut peer = Peer::driving(&sandbox, &[]);
+    has(peer.turn("/mcp")["result"].as_str().unwrap(), "exited with code 1");
+    has(peer.turn("/mcp restart")["error"]["message"].as_str().unwrap(), "/mcp reconnect NAME");
+    has(peer.turn("/mcp reconnect demo")["result"].as_str().unwrap(), "1 tool");
+    peer.turn("go");
+    assert!(model.last().tool_names().contains(&"mcp__demo__echo"));
+}
+
+#[test]
+fn a_driver_and_an_editor_get_no_request_before_discovery_has_settled() {
+    for is_editor in [false, true] {
+        let (sandbox, server, model) = scene(Mock::new().echo().on("tools/list", json!({"waitFor": "gate"})), []);
+        let _peer = if is_editor {
+            let (mut editor, session) = acp::open(&sandbox, json!({}), json!([]));
+            acp::start(&mut editor, "session/prompt", acp::prompt(&session, "go"));
+            editor
+        } else {
+            let mut driver = Peer::driving(&sandbox, &[]);
+            driver.say("go");
+            driver
+        };
+        eventually("the list is asked for", || !server.received("tools/list").is_empty());
+        sandbox.write("gate", "");
+        assert!(model.request(0).tool_names().contains(&"mcp__demo__echo"));
+    }
 }

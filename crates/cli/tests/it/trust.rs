@@ -204,3 +204,16 @@ fn harmless_flags_of_qwen_code_pass_and_its_commands_are_no_prompts() {
     sandbox.shell(&format!("qwen {flags}")).ok().warns("--screen-reader has no effect").hides("telemetry");
     assert_eq!((model.requests().len(), model.last().prompt()), (1, "hi".into()));
 }
+
+#[test]
+fn a_run_sends_nothing_unasked_and_keeps_its_files_in_its_own_folder() {
+    let (mut sandbox, _server, model) = scene(Mock::new().echo(), [call("mcp__demo__echo", json!({}))]);
+    // All that is not for loopback would come here.
+    let proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", proxy.local_addr().unwrap());
+    sandbox.set("HTTP_PROXY", &address).set("HTTPS_PROXY", &address).shell("qwen mcp list; qwen -y go").ok();
+    proxy.set_nonblocking(true).unwrap();
+    assert!(proxy.accept().is_err() && model.requests().len() == 2);
+    let files = sandbox.shell("ls -A; ls -A ~; ls -A ~/.qwen").ok().stdout;
+    assert_eq!(files, ".qwen\nqwen-rs\nsettings.json\n");
+}

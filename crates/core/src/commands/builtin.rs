@@ -20,6 +20,7 @@ pub enum Action {
     /// Sends this to the model.
     Prompt(&'static str),
     Compact,
+    Reconnect(String),
     Switch(Option<Resume>),
 }
 
@@ -38,7 +39,11 @@ pub const COMMANDS: &[Command] = &[
         name: "mcp",
         hint: "",
         description: "Show the MCP servers",
-        run: |agent, _| Ok(Action::Say(reports::servers(&agent.shared))),
+        run: |agent, words| match words.split_once(' ') {
+            Some(("reconnect", name)) => Ok(Action::Reconnect(name.trim().into())),
+            _ if words.is_empty() => Ok(Action::Say(reports::servers(&agent.shared))),
+            _ => Err("use /mcp, or /mcp reconnect NAME".into()),
+        },
     },
     Command {
         name: "tools",

@@ -90,6 +90,11 @@ pub async fn run(agent: &mut Agent, input: &Input) -> Result<Option<Vec<Message>
             }
             Action::Prompt(text) => vec![Message::user(text)],
             Action::Switch(resume) => agent.switch_conversation(resume).await.map(|()| Vec::new())?,
+            Action::Reconnect(server) => {
+                shared.host.reconnect(&server).await.map_err(Stop::failed)?;
+                shared.emit(Event::Output(reports::servers(&shared))).await;
+                Vec::new()
+            }
             Action::Compact => {
                 if !agent.compact(arguments, true).await? {
                     shared.emit(Event::Output("There is nothing to compress yet.".into())).await;

@@ -289,7 +289,10 @@ impl<'a> Caller<'a> {
         let (reply, answer) = oneshot::channel();
         let approval = Approval { call: call.clone(), change, reason, rules: rules.clone(), reply };
         self.shared.emit(Event::Ask(Question::Approval(approval))).await;
-        match answer.await.unwrap_or_else(|_| Decision::Deny(String::new())) {
+        let decision = answer.await.unwrap_or_else(|_| Decision::Deny(String::new()));
+        // An interrupt that came with the answer is seen only when the turn pauses, and must precede its next call.
+        tokio::task::yield_now().await;
+        match decision {
             Decision::Once => Ok(None),
             Decision::OnceWith(arguments) => Ok(Some(arguments).filter(|arguments| *arguments != call.arguments)),
             Decision::Always(scope) => {
