@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use qwen_testkit::mcp::Mock;
-use qwen_testkit::model::{Model, Received, call, error, hang, text};
+use qwen_testkit::model::{Model, Received, call, error, hang, reasoning, text};
 use qwen_testkit::{Output, Sandbox, eventually, sandbox};
 use serde_json::json;
 
@@ -15,7 +15,11 @@ use crate::scene::{has, lacks, mode, scene, script, signal};
 fn echoing() -> (Sandbox, Model) {
     let mut sandbox = sandbox!();
     let model = Model::with(|request| {
-        text(if is_summary(request) { "THE SUMMARY".into() } else { format!("re {:.20}", request.prompt()) })
+        reasoning("pondered").text(if is_summary(request) {
+            "THE SUMMARY".into()
+        } else {
+            format!("re {:.20}", request.prompt())
+        })
     });
     sandbox.use_model(&model.url());
     (sandbox, model)
@@ -166,6 +170,9 @@ fn a_nearly_full_window_is_compacted_and_the_latest_messages_stay() {
     assert_eq!(model.requests().iter().filter(|request| is_summary(request)).count(), 1);
     ["THE SUMMARY", "<18>", "<19>"].iter().for_each(|part| has(model.last().body(), part));
     lacks(model.last().body(), "<0>");
+    let answers: Vec<_> =
+        model.last().messages().iter().filter(|message| message["role"] == "assistant").cloned().collect();
+    assert!(!answers.is_empty() && answers.iter().all(|answer| answer["reasoning_content"] == "pondered"));
 }
 
 #[test]

@@ -161,3 +161,13 @@ fn random_quoted_values_reach_their_arguments_by_name_or_in_order() {
         assert_eq!(model.last().prompt(), values.join("|"), "{line}");
     }
 }
+
+#[test]
+fn a_mentioned_blob_is_an_attachment() {
+    let png = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
+    let mock = Mock::new().resource(json!({"uri": "a:dot", "mimeType": "image/png", "blob": png}));
+    let (sandbox, model) = with_servers(&[("s", mock)]);
+    sandbox.run(&["-p", "describe @s:a:dot", "-m", "qwen3-vl-plus"]).ok();
+    has(model.last().body(), &format!("data:image/png;base64,{png}"));
+    lacks(&model.last().prompt(), png);
+}
