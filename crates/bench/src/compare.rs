@@ -2,7 +2,7 @@
 
 use crate::job::{self, RESULT};
 use crate::programs::Program;
-use crate::{RUNS, median, sandbox, show};
+use crate::{RUNS, interface, median, sandbox, show};
 
 const CALLS: usize = 40;
 
@@ -52,7 +52,7 @@ fn column(program: Program, sandbox: &mut qwen_testkit::Sandbox) -> Column {
     let kilobytes =
         |measured: &job::Measured| (program != Program::Floor).then(|| measured.request_sizes[0] as f64 / 1000.0);
     [
-        Some(1.0),
+        Some(interface::first_keystroke(program, sandbox, servers)),
         Some(alone.whole),
         Some(busy.to_first_request),
         Some(median(busy.gaps.clone())),

@@ -23,6 +23,13 @@ pub fn main(args: &[String]) {
         }
         Some(_) => converse(&settings),
         None => {
+            #[cfg(unix)]
+            {
+                use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
+                let mut modes = tcgetattr(std::io::stdin()).unwrap();
+                modes.make_raw();
+                tcsetattr(std::io::stdin(), OptionalActions::Now, &modes).unwrap();
+            }
             let mut key = [0; 16];
             let size = std::io::stdin().read(&mut key).unwrap();
             std::io::stdout().write_all(&key[..size]).and_then(|()| std::io::stdout().flush()).unwrap();

@@ -2,6 +2,7 @@
 
 mod compare;
 mod floor;
+mod interface;
 mod job;
 mod model;
 mod programs;

@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 use crate::job::{self, Measured, RESULT};
 use crate::model::{self, ANSWER, Turn};
 use crate::programs::Program;
-use crate::{RUNS, median, ms, sandbox, show};
+use crate::{RUNS, interface, median, ms, sandbox, show};
 
 /// Each figure with its name and unit.
-type Figures = Vec<(&'static str, f64)>;
+pub type Figures = Vec<(&'static str, f64)>;
 
 struct Case {
     name: &'static str,
@@ -53,6 +53,10 @@ const CASES: &[Case] = &[
     Case { name: "ACP", of: "deltas", size: 10_000, run: |deltas| streaming(deltas, &["--acp"], NEW_SESSION) },
     Case { name: "Searching a tree", of: "files", size: 5000, run: tree },
     Case { name: "`mcp call` with a stored token", of: "tokens", size: 10, run: tokens },
+    Case { name: "`mcp call` over TLS", of: "KB of result", size: 100, run: tls },
+    Case { name: "The interface, a streamed answer", of: "lines", size: 500, run: interface::answer },
+    Case { name: "The interface, `@` on resources", of: "resources", size: 1000, run: interface::resources },
+    Case { name: "The interface, `@` on files", of: "files", size: 10_000, run: interface::files },
     Case { name: "`mcp add`", of: "entries", size: 100, run: adding },
 ];
 
@@ -283,10 +287,11 @@ fn streaming(deltas: usize, args: &[&str], opening: &str) -> Figures {
 }
 
 fn tree(files: usize) -> Figures {
+    // Writing the tree takes far longer than searching it, so the runs share one.
     let mut sandbox = sandbox();
-    sandbox.write(".gitignore", "target\n*.log\n");
-    sandbox.shell("git init -q").ok();
-    for number in 0..files {
+    sandbox.project = crate::installed(&format!("trees/{files}"));
+    let written = if sandbox.path(".git").exists() { files } else { 0 };
+    for number in written..files {
         let needle = if number % 1000 == 0 { "fn find_the_needle() {}\n" } else { "" };
         let extension = if needle.is_empty() { "rs" } else { "md" };
         sandbox.write(
@@ -294,6 +299,8 @@ fn tree(files: usize) -> Figures {
             format!("let value = compute({number});\n").repeat(100) + needle,
         );
     }
+    sandbox.write(".gitignore", "target\n*.log\n");
+    sandbox.shell("git init -q").ok();
     let turns = [
         Turn::call("grep_search", json!({"pattern": "the_\\w+dle"})),
         Turn::call("glob", json!({"pattern": "**/*.md"})),
@@ -323,6 +330,34 @@ fn tokens(count: usize) -> Figures {
     );
     assert_eq!(server.received("tools/call")[0]["headers"]["authorization"], "Bearer stored-token-0");
     vec![("Whole run (ms)", took)]
+}
+
+fn tls(kilobytes: usize) -> Figures {
+    const TERMINATOR: &str = "const read = require('fs').readFileSync;
+        const server = require('tls').createServer({ key: read('key.pem'), cert: read('cert.pem'), noDelay: true }, (client) =>
+          client.on('error', () => {}).pipe(require('net').connect({ port: process.argv[1], host: '127.0.0.1', noDelay: true })).pipe(client));
+        server.listen(0, '127.0.0.1', () => console.log(server.address().port));";
+    let mut sandbox = sandbox();
+    let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bench -keyout key.pem -out cert.pem";
+    sandbox
+        .shell(&format!("{request} -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"))
+        .ok();
+    sandbox.set("NODE_EXTRA_CA_CERTS", "cert.pem");
+    let plain = Mock::new().tool("ping", json!({"large": kilobytes * 1000})).http(&sandbox).url();
+    let mut node =
+        sandbox.program("node").args(["-e", TERMINATOR, plain.split([':', '/']).nth(4).unwrap()]).spawn().unwrap();
+    let port = BufReader::new(node.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let [plain, secure] = [plain, format!("https://127.0.0.1:{port}/mcp")].map(|url| {
+        let call = || {
+            job::time(
+                sandbox.settings(json!({"mcpServers": {"s": {"httpUrl": url}}})).command(&["mcp", "call", "s", "ping"]),
+                "xxxx",
+            )
+        };
+        median([call(), call(), call()])
+    });
+    node.kill().and_then(|()| node.wait()).unwrap();
+    vec![("Whole run, with the system's certificates loaded (ms)", secure), ("The same over plain HTTP (ms)", plain)]
 }
 
 fn adding(entries: usize) -> Figures {
