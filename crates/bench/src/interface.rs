@@ -1,16 +1,15 @@
 //! What a person at a terminal waits for.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use qwen_testkit::mcp::Mock;
-use qwen_testkit::model::{Model, text};
-use qwen_testkit::pty::Terminal;
+use qwen_testkit::model::{Gate, Model, text};
+use qwen_testkit::pty::{Terminal, ctrl};
 use qwen_testkit::{Sandbox, eventually};
 use serde_json::{Map, Value, json};
 
-use crate::model::{self, ANSWER};
+use crate::model;
 use crate::programs::Program;
 use crate::wide::Figures;
 use crate::{installed, median, ms, sandbox};
@@ -21,48 +20,72 @@ pub fn first_keystroke(program: Program, sandbox: &mut Sandbox, mut servers: Map
     program.configure(sandbox, &model::serve(Vec::new(), || {}).0, &servers);
     let args: &[&str] = if program == Program::Floor { &["floor"] } else { &[] };
     let terminal = Terminal::start(sandbox, program.path(sandbox), args, (120, 40));
-    let drawn = AtomicBool::new(false);
-    let took = thread::scope(|scope| {
+    let mut next_press = Duration::ZERO;
+    while !terminal.raw().contains(KEY) {
+        let now = terminal.started.elapsed();
+        assert!(now < Duration::from_secs(60), "{}", terminal.screen());
         // Until the terminal is raw, it would echo the key itself. Some programs drop early keys, so it is repeated.
-        scope.spawn(|| {
-            while !drawn.load(Ordering::Relaxed) && terminal.started.elapsed() < Duration::from_secs(60) {
-                if terminal.is_raw() {
-                    terminal.press(KEY);
-                }
-                thread::sleep(terminal.started.elapsed() / 50);
-            }
-        });
-        let took = terminal.see(KEY).started.elapsed();
-        drawn.store(true, Ordering::Relaxed);
-        took
-    });
+        if now >= next_press && terminal.is_raw() {
+            terminal.press(KEY);
+            next_press = now.mul_f64(1.05) + Duration::from_millis(5);
+        }
+        thread::sleep(now / 100);
+    }
+    let took = terminal.started.elapsed();
+    terminal.see(KEY);
     sandbox.shell(&format!("kill -s KILL -- -{}", terminal.pid())).ok();
     eventually("the program has ended", || !qwen_testkit::is_running(terminal.pid()));
     ms(took)
 }
 
 fn open(sandbox: &mut Sandbox, model: &Model) -> Terminal {
-    let terminal = Terminal::start(sandbox.use_model(&model.url()), &sandbox.binary.clone(), &[], (120, 40));
+    sandbox.use_model(&model.url());
+    let terminal = Terminal::start(sandbox, &sandbox.binary, &[], (120, 40));
     terminal.see("test-model");
     terminal
 }
 
+/// The answer comes in bursts, and a key is typed into each.
 pub fn answer(lines: usize) -> Figures {
-    let line = |number: usize| match number % 50 {
+    const BURST: usize = 50;
+    let line = |number: usize| match number % BURST {
         0 => format!("## Part {number}\n"),
         20 => "```rust\n".into(),
         21..40 => format!("let value_{number} = compute(\"text\", {number}); // a note\n"),
         40 => "```\n".into(),
         _ => format!("- Item **{number}** with `code` and some more words to fill the line\n"),
     };
-    let model = Model::script([(0..lines)
-        .fold(text(""), |reply, number| reply.text(line(number)))
-        .text(format!("\n{ANSWER}"))]);
+    let gates: Vec<_> = (0..lines / BURST).map(|_| Gate::default()).collect();
+    let model = Model::script([(0..lines).fold(text(""), |reply, number| {
+        if number % BURST == 0 { reply.wait(&gates[number / BURST]) } else { reply }.text(line(number))
+    })]);
     let mut sandbox = sandbox();
     let terminal = open(&mut sandbox, &model);
-    let started = Instant::now();
-    terminal.enter("hello").see(ANSWER);
-    vec![("From Enter to the last line (ms)", ms(started.elapsed()))]
+    terminal.enter("hello").see("Working");
+    let burst = |(number, gate): (usize, &Gate)| {
+        let started = Instant::now();
+        gate.open();
+        terminal.press(format!("{}key{number}.", ctrl('u'))).see(&format!("key{number}."));
+        let key = ms(started.elapsed());
+        terminal.see(&format!("Item {} with", (number + 1) * BURST - 1));
+        (key, ms(started.elapsed()))
+    };
+    let (keys, bursts): (Vec<_>, Vec<_>) = gates.iter().enumerate().map(burst).unzip();
+    terminal.see_no("Working");
+    thread::sleep(Duration::from_secs(1));
+    let busy = cpu_ms(terminal.pid());
+    thread::sleep(Duration::from_secs(1));
+    vec![
+        ("A key drawn meanwhile, worst (ms)", keys.into_iter().fold(0.0, f64::max)),
+        ("A burst of 50 lines drawn, median of the last 5 (ms)", median(bursts.into_iter().rev().take(5))),
+        ("CPU time in an idle second afterwards (ms)", cpu_ms(terminal.pid()) - busy),
+    ]
+}
+
+fn cpu_ms(pid: u32) -> f64 {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let stats = threads.map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).unwrap());
+    stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6).sum()
 }
 
 /// Types `query` key by key, once the first list has shown `first`.
