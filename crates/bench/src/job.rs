@@ -29,9 +29,14 @@ pub struct Measured {
     pub last_request: String,
 }
 
-/// A server with `ping`, which gives [`RESULT`], and more tools of about 750 bytes each.
-pub fn server(tools: usize) -> Mock {
-    let mut random = fastrand::Rng::with_seed(tools as u64);
+/// A server whose `ping` gives [`RESULT`].
+pub fn server(count: usize) -> Mock {
+    tools(count).into_iter().fold(Mock::new().on("tools/call ping", json!({"text": RESULT})), Mock::define)
+}
+
+/// `ping` and more definitions, of about 750 bytes each.
+pub fn tools(count: usize) -> Vec<Value> {
+    let mut random = fastrand::Rng::with_seed(count as u64);
     let syllables =
         ["ba", "den", "ro", "mi", "tal", "sec", "vo", "lin", "ka", "pur", "e", "ion", "ste", "gra", "fol", "um"];
     let mut words = |count: usize| {
@@ -39,13 +44,14 @@ pub fn server(tools: usize) -> Mock {
             (0..count).map(|_| (0..random.usize(2..4)).map(|_| syllables[random.usize(..16)]).collect::<String>());
         words.collect::<Vec<_>>().join(" ")
     };
-    let mock = Mock::new().on("tools/call ping", json!({"text": RESULT}));
-    (0..tools).fold(mock, |mock, number| {
+    let define = |number| {
         let name = if number == 0 { "ping".into() } else { format!("{}_{number}", words(2).replace(' ', "_")) };
-        let properties: Value = ["id", "query", "format", "cursor"].into_iter().map(|key| (key, json!({"type": "string", "description": words(7)}))).collect();
+        let property = |key| (key, json!({"type": "string", "description": words(7)}));
+        let properties: Value = ["id", "query", "format", "cursor"].map(property).into_iter().collect();
         let schema = json!({"type": "object", "properties": properties});
-        mock.define(json!({"name": name, "description": words(36), "inputSchema": schema, "annotations": {"readOnlyHint": true}}))
-    })
+        json!({"name": name, "description": words(36), "inputSchema": schema, "annotations": {"readOnlyHint": true}})
+    };
+    (0..count).map(define).collect()
 }
 
 /// Entries for `count` stdio servers, named `s0` and so on.

@@ -131,17 +131,23 @@ fn many_servers(count: usize) -> Figures {
 
 fn usable(tools: usize) -> Figures {
     let mut sandbox = sandbox();
-    let asked = Arc::new(Mutex::new(Instant::now()));
-    let noted = asked.clone();
-    let server = job::server(tools).http_behind(&sandbox, move |request, _| {
-        if request.json()["method"].as_str().is_some_and(|method| method.ends_with("/list")) {
+    let replied = Arc::new(Mutex::new(Instant::now()));
+    let (noted, list) = (replied.clone(), json!({"tools": job::tools(tools)}).to_string());
+    let server = job::server(1).http_behind(&sandbox, move |request, response| {
+        let request = request.json();
+        let lists_tools = request["method"] == "tools/list";
+        if lists_tools {
+            let reply = format!(r#"{{"jsonrpc":"2.0","id":{},"result":{list}}}"#, request["id"]);
             *noted.lock().unwrap() = Instant::now();
+            response.send(200, &[("content-type", "application/json")], reply);
         }
-        false
+        lists_tools
     });
-    let run = ours(&mut sandbox, json!({"s0": server.entry()}), pings(1), &["hello"]).having(1, RESULT);
-    let asked = *asked.lock().unwrap();
-    vec![("From its last list request to the model request that has them (ms)", ms(run.first_request_at - asked))]
+    let run = ours(&mut sandbox, json!({"s0": server.entry()}), pings(1), &["hello"])
+        .having(1, RESULT)
+        .having(1, &format!("({tools} tools)"));
+    let replied = *replied.lock().unwrap();
+    vec![("From its list of tools to the model request that has them (ms)", ms(run.first_request_at - replied))]
 }
 
 fn search(tools: usize) -> Figures {

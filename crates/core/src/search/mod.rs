@@ -2,8 +2,7 @@
 
 mod words;
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use indexmap::IndexSet;
 
 use self::words::{Stems, Thesaurus, split};
@@ -63,7 +62,7 @@ impl Index {
         let mut scores = vec![0.0_f32; self.documents];
         for word in words.iter().take(MAX_QUERY_WORDS) {
             // A word counts once for a document, by its best reading.
-            let mut best = HashMap::<u32, f32>::new();
+            let mut best = HashMap::<u32, f32>::default();
             let readings = self.readings(word);
             let having = |stem: u32| self.postings[stem as usize].len();
             // A rare synonym must not outweigh the word that was asked for, nor a word be rare only in its language.

@@ -1,16 +1,10 @@
 //! Words as search sees them: identifiers split, English stemmed, Chinese in pairs of characters.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use rust_stemmers::{Algorithm, Stemmer};
 
 /// Each line holds words that mean much the same when said of a tool, in English and Chinese.
 const THESAURUS: &str = include_str!("thesaurus.txt");
-
-const STOP_WORDS: &[&str] = &[
-    "a", "an", "and", "are", "as", "at", "be", "by", "for", "from", "i", "in", "into", "is", "it", "me", "my", "of",
-    "on", "or", "that", "the", "this", "to", "with",
-];
 
 /// Calls `found` with each word of `text`, in lower case.
 pub fn split(text: &str, mut found: impl FnMut(&str)) {
@@ -23,12 +17,14 @@ pub fn split(text: &str, mut found: impl FnMut(&str)) {
         let hump = c.is_uppercase()
             && (previous.is_lowercase() || (previous.is_uppercase() && next.is_lowercase() && next != 's'));
         if !word.is_empty() && (hump || !c.is_alphanumeric() || is_unspaced(c)) {
-            if !STOP_WORDS.contains(&word.as_str()) {
+            if !is_stop_word(&word) {
                 found(&word);
             }
             word.clear();
         }
-        if !is_unspaced(c) {
+        if c.is_ascii() {
+            word.extend(c.is_ascii_alphanumeric().then(|| c.to_ascii_lowercase()));
+        } else if !is_unspaced(c) {
             word.extend(c.to_lowercase().filter(|c| c.is_alphanumeric()));
         } else if is_unspaced(next) {
             found(&String::from_iter([c, next]));
@@ -37,6 +33,12 @@ pub fn split(text: &str, mut found: impl FnMut(&str)) {
         }
         previous = c;
     }
+}
+
+#[rustfmt::skip]
+fn is_stop_word(word: &str) -> bool {
+    matches!(word, "a" | "an" | "and" | "are" | "as" | "at" | "be" | "by" | "for" | "from" | "i" | "in" | "into" | "is"
+        | "it" | "me" | "my" | "of" | "on" | "or" | "that" | "the" | "this" | "to" | "with")
 }
 
 /// Chinese and Japanese, which have no spaces between words.
@@ -49,7 +51,7 @@ pub struct Thesaurus(HashMap<String, Vec<&'static str>>);
 
 impl Thesaurus {
     pub fn new() -> Self {
-        let mut related = HashMap::<_, Vec<_>>::new();
+        let mut related = HashMap::<_, Vec<_>>::default();
         for line in THESAURUS.lines() {
             line.split(' ').for_each(|word| related.entry(stem(word)).or_default().extend(line.split(' ')));
         }
