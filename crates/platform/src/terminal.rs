@@ -29,6 +29,24 @@ pub fn suspend() {
     rustix::process::kill_current_process_group(rustix::process::Signal::TSTP).ok();
 }
 
+/// Resolves when this job is continued with the terminal out of raw mode, as after a stop sent from outside.
+pub async fn continued() {
+    #[cfg(unix)]
+    {
+        use rustix::termios::{LocalModes, tcgetattr};
+        use tokio::signal::unix::{SignalKind, signal};
+        let mut signals = signal(SignalKind::from_raw(rustix::process::Signal::CONT.as_raw()));
+        while let Ok(signals) = &mut signals
+            && signals.recv().await.is_some()
+        {
+            if tcgetattr(io::stdout()).is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON)) {
+                return;
+            }
+        }
+    }
+    std::future::pending().await
+}
+
 /// Runs the user's editor on `file`, on our terminal, and waits for it.
 pub fn edit(file: &Path, env: &Env, cwd: &Path) -> io::Result<()> {
     let editor = env.first(&["VISUAL", "EDITOR"]).unwrap_or(if cfg!(windows) { "notepad" } else { "vi" });

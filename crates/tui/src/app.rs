@@ -247,6 +247,14 @@ impl App {
             app.composer.refresh(&app.session);
         });
         self.follow(self.session.watch_state(), |app, state| app.state = state);
+        self.follow_job();
+    }
+
+    fn follow_job(&mut self) {
+        self.spawn(qwen_platform::terminal::continued(), |app, ()| {
+            app.terminal.reclaim().ok();
+            app.follow_job();
+        });
     }
 
     /// Gives `take` the value as it is now, and after each change.

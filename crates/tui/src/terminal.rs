@@ -111,6 +111,13 @@ impl Terminal {
         enter().map(|()| outcome)
     }
 
+    /// Sets the modes and draws afresh, after a shell has had the terminal without our lending it.
+    pub fn reclaim(&mut self) -> io::Result<()> {
+        leave();
+        self.size = Size::default();
+        enter()
+    }
+
     /// Asks the terminal to set the clipboard, which works over SSH too.
     pub fn copy(&self, text: &str) {
         execute!(io::stdout(), CopyToClipboard::to_clipboard_from(text)).ok();

@@ -49,6 +49,15 @@ fn a_paste_never_sends_itself() {
 }
 
 #[test]
+fn a_long_unmarked_paste_arrives_whole() {
+    let (sandbox, model) = chat([]);
+    let terminal = open(&sandbox, &[]);
+    let text = "word ".repeat(700) + "end";
+    terminal.press(&text).see("[Paste 1: 3503 characters]").press(LEFT).press(ctrl('e')).press(ENTER).see("● done");
+    has(&model.request(0).prompt(), &text);
+}
+
+#[test]
 fn a_folded_paste_is_never_a_shell_command_and_is_deleted_whole() {
     let (sandbox, model) = chat([]);
     let terminal = open(&sandbox, &[]);

@@ -44,7 +44,7 @@ fn ctrl_z_returns_to_the_shell_and_fg_brings_the_draft_back() {
     let terminal = Terminal::start(sandbox.set("PS1", "shell$ "), "bash", &["--norc", "--noediting"], (80, 30));
     terminal
         .see("shell$")
-        .enter(&binary)
+        .enter(&format!("sh -c 'echo $$ > job; exec {binary}'"))
         .see(READY)
         .press("draft")
         .see("> draft")
@@ -53,6 +53,14 @@ fn ctrl_z_returns_to_the_shell_and_fg_brings_the_draft_back() {
         .see_no("> draft");
     is_restored(&terminal);
     assert!(terminal.enter("fg").see("> draft").press("!").see("> draft!").is_raw());
+
+    // A stop from outside gives no chance to tidy up, and the shell resets the terminal.
+    let job = sandbox.read("job").trim().parse().unwrap();
+    signal(job, "STOP");
+    eventually("the shell has the terminal", || !terminal.is_raw());
+    terminal.enter("fg");
+    eventually("qwen has it again", || terminal.is_raw());
+    terminal.press("?").see("> draft!?");
 }
 
 #[test]
