@@ -97,9 +97,7 @@ impl Group {
     pub fn end(&mut self) {
         #[cfg(unix)]
         if let Some(id) = self.id.take() {
-            let group = rustix::process::Pid::from_raw(id.cast_signed());
-            let alive = group.is_some_and(|group| rustix::process::test_kill_process_group(group).is_ok());
-            watchdog::tell(if alive { "end" } else { "forget" }, id);
+            watchdog::tell("end", id);
         }
         #[cfg(windows)]
         self.terminate();
@@ -135,6 +133,7 @@ pub fn open_browser(url: &url::Url, env: &Env) -> bool {
 
 /// A small shell process that ends our process groups, since nothing inside us runs after `kill -9`.
 /// It learns of our death when its input closes. There is one for the whole process, as there is one death.
+/// `pkill`, where there is one, finds those in a child's session that made a group of their own, as `timeout` does.
 #[cfg(unix)]
 mod watchdog {
     use std::io::{self, Write};
@@ -143,13 +142,19 @@ mod watchdog {
     use std::sync::Mutex;
 
     const SCRIPT: &str = r#"trap '' HUP INT TERM
-send() { signal=$1; shift; missed=1; for group; do kill -s "$signal" -- "-$group" && missed=0; done; return $missed; }
+send() {
+  signal=$1; shift; missed=1; sessions=
+  for group; do kill -s "$signal" -- "-$group" && missed=0; sessions=$sessions${sessions:+,}$group; done
+  [ "$signal$missed" = 00 ] || pkill "-$signal" -s "$sessions" || return $missed
+}
 linger() { ticks=$1; shift; while send 0 "$@"; do [ $((ticks -= 1)) -ge 0 ] || return 0; sleep 0.1; done; return 1; }
 end() { linger 10 "$@" && send TERM "$@" && linger 20 "$@" && send KILL "$@"; }
 groups=' '
 while read -r verb id; do
-  case $verb in watch) groups="$groups$id "; continue;; end) end "$id" & ;; esac
-  groups="${groups%% $id *} ${groups#* $id }"
+  case $verb in
+    watch) groups="$groups$id ";;
+    end) end "$id" & groups="${groups%% $id *} ${groups#* $id }";;
+  esac
 done
 end $groups"#;
 

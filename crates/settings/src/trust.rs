@@ -71,8 +71,8 @@ impl Paths {
 /// The file holds `{"format": 1, "projects": {folder: [rule]}}`.
 impl Paths {
     pub(crate) fn own_rules(&self) -> Result<Vec<Value>, Error> {
-        let mut stored = Value::from(document::read(&self.own_rules_file(), &mut Vec::new())?);
-        Ok(serde_json::from_value(stored["projects"][&*self.project.to_string_lossy()].take()).unwrap_or_default())
+        let stored = Value::from(document::read(&self.own_rules_file(), &mut Vec::new())?);
+        Ok(serde_json::from_value(stored["projects"][&*self.project.to_string_lossy()].clone()).unwrap_or_default())
     }
 
     pub(crate) fn store_own_rule(&self, rule: &str, present: bool) -> Result<(), Error> {

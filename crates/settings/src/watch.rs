@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use notify::{RecommendedWatcher, RecursiveMode, Watcher as _};
+use notify::{Config, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 use qwen_platform::file;
 use tokio::sync::Notify;
 
@@ -35,12 +35,14 @@ impl Watcher {
         let folders = folders.map(PathBuf::from).collect();
         let touched = Arc::new(Notify::new());
         let signal = touched.clone();
-        let watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
+        let on_event = move |event: notify::Result<notify::Event>| {
             let concerns_us = |path: &PathBuf| files.iter().any(|file| file.starts_with(path));
-            if event.is_ok_and(|event| !event.kind.is_access() && event.paths.iter().any(concerns_us)) {
+            if event.is_ok_and(|event| event.paths.iter().any(concerns_us)) {
                 signal.notify_one();
             }
-        })?;
+        };
+        // Mere reads, as in /etc, would wake us all the time.
+        let watcher = RecommendedWatcher::new(on_event, Config::default().with_event_kinds(EventKindMask::CORE))?;
         let mut watcher = Self { watcher, folders, touched };
         watcher.arm();
         Ok(watcher)

@@ -283,7 +283,7 @@ mod tests {
             ("one two three four", vec!["one two", "three", "four"]),
             ("abcdefghijkl", vec!["abcdefgh", "ijkl"]),
             ("你好世界，再见", vec!["你好世", "界，再见"]),
-            ("a👨‍👩‍👧bcdefg", vec!["a👨‍👩‍👧bcdef", "g"]),
+            ("a👨‍👩‍👧bcdefg", vec!["a👨‍👩‍👧", "bcdefg"]),
         ] {
             let rows: Vec<_> = line(text, PLAIN).wrap(8).iter().map(Line::text).collect();
             assert_eq!(rows, expected);

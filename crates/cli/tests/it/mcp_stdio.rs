@@ -86,6 +86,15 @@ fn no_process_outlives_a_normal_exit() {
 }
 
 #[test]
+fn a_child_that_made_a_group_of_its_own_ends_too() {
+    let (sandbox, server) = with_stdio(Mock::new().echo());
+    let script = r#"set -m; sleep 100 & echo $! > apart; exec "$0" "$1""#;
+    sandbox.serve(json!({"command": "bash", "args": ["-c", script, server.entry()["command"], server.spec]}));
+    sandbox.mcp("list").ok().prints("Connected");
+    eventually("it has ended", || !is_running(sandbox.read("apart").trim().parse().unwrap()));
+}
+
+#[test]
 fn a_server_may_clean_up_when_its_stdin_closes_and_exit_does_not_wait_for_it() {
     let (sandbox, server) = with_stdio(Mock::new().echo());
     let script = r#"trap '' TERM; "$0" "$1"; until [ -e exited ]; do sleep 0.02; done; touch cleaned"#;
