@@ -104,6 +104,7 @@ pub fn expand_home(text: &str, home: &Path) -> PathBuf {
     }
 }
 
+#[cfg_attr(windows, expect(unused_variables))]
 pub fn create_folder(path: &Path, visibility: Visibility) -> io::Result<()> {
     let mut builder = fs::DirBuilder::new();
     #[cfg(unix)]
@@ -113,6 +114,7 @@ pub fn create_folder(path: &Path, visibility: Visibility) -> io::Result<()> {
     builder.recursive(true).create(path)
 }
 
+#[cfg_attr(windows, expect(unused_variables))]
 fn creating(visibility: Visibility) -> OpenOptions {
     let mut options = OpenOptions::new();
     #[cfg(unix)]

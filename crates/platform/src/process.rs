@@ -39,6 +39,11 @@ pub fn shell(line: &str, env: &Env, cwd: &Path) -> io::Result<Command> {
     }
 }
 
+/// `line` with its stderr sent to stdout where the shell can do that, so that the two keep their order.
+pub fn with_one_stream(line: &str) -> String {
+    if cfg!(unix) { format!("exec 2>&1; {line}") } else { line.into() }
+}
+
 /// A child and all that it starts.
 ///
 /// When this is dropped, or we die in any way, the group has a second to leave, then gets SIGTERM, and SIGKILL
@@ -83,6 +88,17 @@ impl Group {
     /// Waits for the child itself, not for what it left running. Cancel-safe.
     pub async fn wait(&mut self) -> io::Result<ExitStatus> {
         self.child.inner_mut().wait().await
+    }
+
+    /// Whether anything of the group still runs. On Windows that is not known.
+    pub fn is_alive(&self) -> bool {
+        #[cfg(unix)]
+        return self
+            .id
+            .and_then(|id| rustix::process::Pid::from_raw(id.cast_signed()))
+            .is_some_and(|group| rustix::process::test_kill_process_group(group).is_ok());
+        #[cfg(windows)]
+        false
     }
 
     /// Asks the whole group to end now, without the second of grace.

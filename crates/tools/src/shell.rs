@@ -13,7 +13,7 @@ use qwen_platform::text;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncRead;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::io::ReaderStream;
 
 use crate::{Access, Builtin, Context, Output, Prepared, Workspace, create_output_file, field, object, parse};
@@ -75,10 +75,11 @@ impl Running {
         if !directory.is_dir() {
             return Err(format!("There is no folder at {} to run in.", workspace.show(directory)));
         }
-        let spawned = process::shell(line, &workspace.env, directory).and_then(|mut command| {
-            command.stdin(Stdio::null());
-            Group::spawn(command)
-        });
+        let spawned =
+            process::shell(&process::with_one_stream(line), &workspace.env, directory).and_then(|mut command| {
+                command.stdin(Stdio::null());
+                Group::spawn(command)
+            });
         let mut group = spawned.map_err(|error| format!("Cannot start the command: {error}."))?;
         let output = stream::select(decoded(group.stdout.take()), decoded(group.stderr.take())).boxed();
         Ok(Self { group, output })
@@ -135,7 +136,7 @@ async fn run(mut running: Running, limit: Duration, context: &Context) -> Result
     let mut text = kept.into_text();
     let note = match status {
         Err(_) => format!("[Ended after its timeout of {limit:?}. Raise timeout, or set is_background.]"),
-        Ok(status) if !closed => {
+        Ok(status) if !closed || group.is_alive() => {
             format!("{}\n[What it left running was ended. To keep it, set is_background.]", ending(status))
         }
         Ok(_) if succeeded && !text.is_empty() => String::new(),
@@ -189,7 +190,7 @@ async fn start_job(workspace: &Workspace, line: &str, directory: &Path) -> Resul
     }
     let (path, mut log) = create_output_file(&workspace.jobs_folder, "job")
         .map_err(|error| format!("Cannot create a log in {}: {error}.", workspace.jobs_folder.display()))?;
-    // With a last `&`, the shell would end at once and take the job with it.
+    // With a last `&`, the exit code would be the shell's and not the job's.
     let line = line.trim_end().strip_suffix(" &").unwrap_or(line);
     let mut running = Running::start(workspace, line, directory)?;
     let id = running.group.id().unwrap_or_default();
@@ -203,7 +204,11 @@ async fn start_job(workspace: &Workspace, line: &str, directory: &Path) -> Resul
             }
             log.write_all(chunk.as_bytes()).ok();
         }
-        writeln!(log, "\n{}", ending(running.group.wait().await)).ok();
+        let status = running.group.wait().await;
+        while running.group.is_alive() {
+            sleep(Duration::from_secs(1)).await;
+        }
+        writeln!(log, "\n{}", ending(status)).ok();
     });
     Ok(Output::text(format!(
         "Started as process group {id}; stop it with `kill -- -{id}`. Its output goes to {}",

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use encoding_rs::Encoding;
 use qwen_platform::http::{Http, explain};
 use qwen_platform::text::summary;
 use reqwest::Response;
@@ -92,14 +93,13 @@ async fn read_page(mut response: Response, keep_html: bool) -> Result<Output, St
             }
             return read::attachment(url.as_str(), mime, &body).map(Output::parts);
         }
-        let label = kind.split_once("charset=").map_or("", |(_, label)| label.trim_matches(['"', ';', ' ']));
-        let mut text = encoding_rs::Encoding::for_label(label.as_bytes())
-            .unwrap_or(encoding_rs::UTF_8)
-            .decode(&body)
-            .0
-            .into_owned();
+        let head = String::from_utf8_lossy(&body[..body.len().min(1024)]).to_lowercase();
+        let declared = charset(&kind).or_else(|| charset(&head).filter(|_| mime.contains("html")));
+        let mut text = declared.unwrap_or(encoding_rs::UTF_8).decode(&body).0.into_owned();
         if mime.contains("html") && !keep_html {
-            let config = html2text::config::plain().raw_mode(true).no_link_wrapping().allow_width_overflow();
+            // Tables with no heading cell are mostly layout, and read best as running text.
+            let has_data = text.contains("</th>");
+            let config = html2text::config::plain().raw_mode(!has_data).no_link_wrapping().allow_width_overflow();
             let converted = config.string_from_read(text.as_bytes(), 2000);
             text =
                 converted.map_err(|error| format!("Cannot turn the page into text: {error}. Set format to html."))?;
@@ -110,4 +110,10 @@ async fn read_page(mut response: Response, keep_html: bool) -> Result<Output, St
         Ok(Output::text(if is_cut { text + "\n[The page is cut at 10 MiB.]" } else { text }))
     })
     .await
+}
+
+/// From a `Content-Type` header or a `<meta>` tag.
+fn charset(text: &str) -> Option<&'static Encoding> {
+    let label = text.split_once("charset=")?.1.split(['"', '\'', ';', ' ', '/', '>']).find(|part| !part.is_empty())?;
+    Encoding::for_label(label.as_bytes())
 }

@@ -23,15 +23,13 @@ fn a_command_gives_both_streams_and_its_exit_code() {
     let [failed, silent, elsewhere, killed] = results(
         &mut sandbox,
         [
-            shell(r"printf '\033[31mred\033[0m\n'; echo 错 >&2; exit 3"),
+            shell(r"printf '\033[31mred\033[0m\n'; echo 错 >&2; echo after; exit 3"),
             shell("cat"),
             ("run_shell_command", json!({"command": "ls", "directory": "sub"})),
             shell("kill -9 $$"),
         ],
     );
-    for words in ["red\n", "错\n", "[Exit code 3]"] {
-        says(&failed, words);
-    }
+    assert_eq!(failed, "red\n错\nafter\n[Exit code 3]");
     assert_eq!([silent, elsewhere], ["[Exit code 0]", "here\n"]);
     says(&killed, "SIGKILL");
 }
@@ -54,10 +52,21 @@ fn a_timeout_ends_even_a_command_that_never_stops_printing() {
 #[test]
 fn what_a_command_leaves_running_neither_blocks_nor_stays() {
     let mut sandbox = sandbox!();
-    let [result] = results(&mut sandbox, [shell("sleep 300 & echo $! > pid; echo started")]);
-    says(&result, "started");
-    says(&result, "is_background");
-    child_ends(&sandbox);
+    for start in ["sleep 300", "nohup sleep 300 > log 2>&1"] {
+        let [result] = results(&mut sandbox, [shell(&format!("{start} & echo $! > pid; echo started"))]);
+        says(&result, "started");
+        says(&result, "is_background");
+        child_ends(&sandbox);
+    }
+}
+
+#[test]
+fn a_job_lasts_as_long_as_what_it_started() {
+    let job = "(until [ -e go ]; do sleep 0.02; done; touch answered) > log 2>&1 & echo $$ > pid";
+    let ask = "until [ -s pid ] && ! kill -0 $(cat pid); do sleep 0.02; done 2> /dev/null; touch go
+        until [ -e answered ]; do sleep 0.02; done; echo alive";
+    let job = ("run_shell_command", json!({"command": job, "is_background": true}));
+    assert_eq!(results(&mut sandbox!(), [job, shell(ask)])[1], "alive\n");
 }
 
 #[test]
@@ -109,12 +118,18 @@ fn a_page_comes_as_text_and_a_redirect_to_another_site_is_only_reported() {
             &[("content-type", "text/html; charset=GBK")],
             b"<script>x()</script><h1>\xc4\xe3\xba\xc3</h1>",
         ),
+        "/table" => response.send(
+            200,
+            &[("content-type", "text/html")],
+            b"<meta charset='gbk'><table><tr><th>\xc4\xe3</th><th>n</th><tr><td>b<td><tr><td>c<td>3</table>",
+        ),
         _ => response.send(404, &[], "no such page"),
     });
     let fetch = |url: String| ("web_fetch", json!({"url": url, "prompt": "what is it?"}));
-    let urls = ["moved", "away", "loop", "gone"].map(|path| format!("{site}/{path}"));
-    let [page, away, circle, gone] = results(&mut sandbox!(), urls.map(fetch));
+    let urls = ["moved", "table", "away", "loop", "gone"].map(|path| format!("{site}/{path}"));
+    let [page, table, away, circle, gone] = results(&mut sandbox!(), urls.map(fetch));
     assert_eq!(page, "# 你好\n");
+    assert!(["你 n\n", "c  3\n"].iter().all(|row| table.contains(row)), "{table}");
     says(&away, &format!("redirects to another site: {other}"));
     assert!(!visited.load(Ordering::SeqCst));
     says(&circle, "more than 10 times");

@@ -34,6 +34,18 @@ fn a_program_filters_one_tools_result_into_another_without_the_model_seeing_it()
 }
 
 #[test]
+fn a_64_bit_id_passes_through_a_program_unchanged() {
+    let row =
+        json!({"id": 1_234_567_890_123_456_789_u64, "share": 0.123_456_789_012_345_67, "code": "1234567890123456789"});
+    let program = "const row = await tools.mcp__demo__row(); await tools.mcp__demo__echo(row); return row";
+    let (sandbox, server, model) =
+        scene(Mock::new().echo().tool("row", json!({"text": row.to_string()})), [code(program)]);
+    sandbox.run(&["go", "-y"]).ok();
+    assert_eq!(server.calls()[1]["arguments"], row);
+    has(&model.last().last_result(), &row.to_string());
+}
+
+#[test]
 fn a_program_that_goes_wrong_ends_cleanly() {
     let cases = [
         (
@@ -44,6 +56,9 @@ fn a_program_that_goes_wrong_ends_cleanly() {
         ("const f = () => f() + 1; f()", "stack"),
         ("await new Promise(() => {})", "nothing will settle"),
         ("return (", "SyntaxError"),
+        ("async function main() {\n  await 0; null.x }\nmain()", "of null (line 2)"),
+        ("const late = Promise.reject(1); await 0; return late.catch(() => 'caught')", "caught"),
+        ("await tools.mcp__demo__echo({id: 1234567890123456789})", "may have been rounded"),
         ("await tools.mcp__demo__echo({})", "This call was denied"),
         ("await tools.run_shell_command({command: 'true'})", "not an MCP tool"),
         (

@@ -16,29 +16,7 @@ const MAX_SENT: usize = 64 << 20;
 const MAX_OUTPUT: usize = 16 << 20;
 
 /// Gives the program `tools` and `console`, and us a way to start it and to answer its calls.
-const PRELUDE: &str = r#"(request, print, finish) => {
-  const waiting = new Map();
-  const show = (value) => typeof value === "string" ? value : value instanceof Error ? String(value) : JSON.stringify(value);
-  const call = (name) => (args = {}) => new Promise((resolve, reject) => {
-    waiting.set(request(String(name), JSON.stringify(args)), { resolve, reject });
-  });
-  globalThis.tools = new Proxy({}, { get: (_, name) => name === "then" ? undefined : call(name) });
-  const log = (...values) => print(values.map(show).join(" "));
-  globalThis.console = { log, info: log, warn: log, error: log };
-  return {
-    start(code) {
-      (async () => (async () => {}).constructor(code)())()
-        .then((value) => finish(true, show(value) ?? ""))
-        .catch((error) => finish(false, error === null ? "out of memory" : String(error)));
-    },
-    settle(id, ok, text) {
-      const { resolve, reject } = waiting.get(id);
-      waiting.delete(id);
-      if (!ok) return reject(new Error(text));
-      try { resolve(/^\s*[\[{]/.test(text) ? JSON.parse(text) : text); } catch { resolve(text); }
-    },
-  };
-}"#;
+const PRELUDE: &str = include_str!("prelude.js");
 
 pub enum Step {
     /// To be answered with the same `id`.
@@ -81,6 +59,10 @@ fn run(
         move || Instant::now() > deadline.get() || steps.is_closed()
     };
     runtime.set_interrupt_handler(Some(Box::new(must_stop.clone())));
+    runtime.set_host_promise_rejection_tracker(Some(Box::new(|ctx, promise, error, is_handled| {
+        let track = ctx.globals().get::<_, Function>("onrejection");
+        track.and_then(|track| track.call::<_, ()>((promise, error, is_handled))).ok();
+    })));
     let context = Context::full(&runtime).map_err(|error| error.to_string())?;
     let (calls, outcome) = (Rc::new(Cell::new(0)), Rc::new(RefCell::new(None)));
 
@@ -140,7 +122,8 @@ fn run(
                     answer.unwrap_or_else(|error| error),
                 ))?;
             }
-            Ok(())
+            // An error in a function that was not awaited fails the program too.
+            program.get::<_, Function>("end")?.call::<_, ()>(())
         };
         drive().catch(&ctx).map_err(|error: CaughtError| error.to_string())
     });
