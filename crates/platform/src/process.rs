@@ -70,7 +70,7 @@ impl Group {
         watchdog::start()?;
         let mut child = command.spawn()?;
         #[cfg(unix)]
-        let id = child.id().inspect(|&id| watchdog::tell("watch", id)).ok_or(io::ErrorKind::NotFound)?;
+        let id = child.id().inspect(|&id| watchdog::tell("watch", &[id])).ok_or(io::ErrorKind::NotFound)?;
         Ok(Self {
             stdin: child.stdin().take(),
             stdout: child.stdout().take(),
@@ -113,7 +113,7 @@ impl Group {
     pub fn end(&mut self) {
         #[cfg(unix)]
         if let Some(id) = self.id.take() {
-            watchdog::tell("end", id);
+            watchdog::end(id);
         }
         #[cfg(windows)]
         self.terminate();
@@ -156,6 +156,7 @@ mod watchdog {
     use std::os::unix::process::CommandExt;
     use std::process::{Child, Command, Stdio};
     use std::sync::Mutex;
+    use std::time::Duration;
 
     const SCRIPT: &str = r#"trap '' HUP INT TERM
 send() {
@@ -166,15 +167,16 @@ send() {
 linger() { ticks=$1; shift; while send 0 "$@"; do [ $((ticks -= 1)) -ge 0 ] || return 0; sleep 0.1; done; return 1; }
 end() { linger 10 "$@" && send TERM "$@" && linger 20 "$@" && send KILL "$@"; }
 groups=' '
-while read -r verb id; do
+while read -r verb ids; do
   case $verb in
-    watch) groups="$groups$id ";;
-    end) end "$id" & groups="${groups%% $id *} ${groups#* $id }";;
+    watch) groups="$groups$ids ";;
+    end) end $ids & for id in $ids; do groups="${groups%% $id *} ${groups#* $id }"; done;;
   esac
 done
 end $groups"#;
 
     static WATCHDOG: Mutex<Option<Child>> = Mutex::new(None);
+    static ENDING: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
     pub fn start() -> io::Result<()> {
         let mut watchdog = crate::lock(&WATCHDOG);
@@ -190,10 +192,24 @@ end $groups"#;
         Ok(())
     }
 
-    pub fn tell(verb: &str, group: u32) {
+    /// Groups that end at about the same time go together, since each batch costs a look at every process.
+    pub fn end(group: u32) {
+        let mut ending = crate::lock(&ENDING);
+        ending.push(group);
+        if ending.len() == 1 {
+            std::thread::spawn(|| {
+                std::thread::sleep(Duration::from_millis(100));
+                let batch = std::mem::take(&mut *crate::lock(&ENDING));
+                tell("end", &batch);
+            });
+        }
+    }
+
+    pub fn tell(verb: &str, groups: &[u32]) {
+        let ids: String = groups.iter().map(|id| format!(" {id}")).collect();
         let mut watchdog = crate::lock(&WATCHDOG);
         if let Some(input) = watchdog.as_mut().and_then(|shell| shell.stdin.as_mut()) {
-            input.write_all(format!("{verb} {group}\n").as_bytes()).ok();
+            input.write_all(format!("{verb}{ids}\n").as_bytes()).ok();
         }
     }
 }
