@@ -25,6 +25,7 @@ pub async fn run(args: AgentArgs, invocation: Invocation) -> anyhow::Result<Exit
 
     let mut options = options(&args, &invocation)?;
     (options.interactive, options.long_lived) = (interactive, interactive || driven || args.acp);
+    options.interface_commands = qwen_tui::OWN_COMMANDS;
     // An editor's sessions each have their own folder, and hear of bad settings through the protocol.
     if args.acp && args.local.is_none() {
         return acp::run(invocation, options).await;

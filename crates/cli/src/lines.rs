@@ -20,9 +20,9 @@ pub fn of_stdin() -> mpsc::Receiver<Result<String, &'static str>> {
                     Err("the line is longer than 64 MiB")
                 }
                 Ok(_) if bytes.trim_ascii().is_empty() => continue,
-                Ok(_) => {
-                    Ok(qwen_mcp_host::without_lone_surrogates(&qwen_platform::text::decode(bytes.trim_ascii_end())))
-                }
+                Ok(_) => Ok(qwen_platform::text::without_lone_surrogates(&qwen_platform::text::decode(
+                    bytes.trim_ascii_end(),
+                ))),
             };
             if sender.blocking_send(line).is_err() {
                 return;

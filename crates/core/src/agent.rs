@@ -108,6 +108,7 @@ impl Agent {
         if std::mem::replace(&mut self.secrets_as_of, reloads) != reloads {
             self.history.hide(self.shared.settings().secrets());
         }
+        self.history.hide(self.shared.tokens());
         if let Some(warning) = self.history.push(message) {
             self.shared.notice(warning).await;
         }
@@ -164,7 +165,7 @@ impl Agent {
         self.start_over();
         self.shared.state.send_modify(|state| state.id.clone_from(&self.history.id));
         let replay = if self.shared.options.interactive {
-            history::replay(self.history.messages(), &self.shared.settings().mask())
+            history::replay(self.history.messages(), &self.shared.mask())
         } else {
             Vec::new()
         };

@@ -30,11 +30,15 @@ impl Agent {
             && self.context_used().saturating_sub(overhead) > window / 100 * KEPT * 2
     }
 
-    /// Returns whether there was anything to compact. With `all`, only an unanswered prompt stays as it is.
+    /// Returns whether the conversation became shorter. With `all`, only an unanswered prompt stays as it is.
     pub async fn compact(&mut self, focus: &str, all: bool) -> Result<bool, Stop> {
         let model = self.shared.model()?;
         let messages = self.history.messages();
-        let split = split_point(messages, if all { 0 } else { model.context_window() / 100 * KEPT });
+        let split = if all {
+            split_point(messages, 0)
+        } else {
+            split_point(messages, model.context_window() / 100 * KEPT).min(unseen_from(messages))
+        };
         if split == 0 {
             return Ok(false);
         }
@@ -43,6 +47,9 @@ impl Agent {
         let summary = self.summarise(&model, &messages[..split], focus).await?;
         let opening =
             Message::user(reminder(&format!("The conversation so far was compacted to this summary:\n\n{summary}")));
+        if opening.estimated_tokens() >= messages[..split].iter().map(Message::estimated_tokens).sum() {
+            return Ok(false);
+        }
         let compacted = [opening].into_iter().chain(messages[split..].iter().cloned()).collect();
         let warning = self.history.replace(compacted);
         let after = self.context_used();
@@ -80,6 +87,12 @@ impl Agent {
             }
         }
     }
+}
+
+/// Where the calls begin whose results the model has not seen. Summarising those would only make it call again.
+fn unseen_from(messages: &[Message]) -> usize {
+    let last_reply = messages.iter().rposition(|message| matches!(message, Message::Assistant(_)));
+    last_reply.filter(|&place| matches!(messages.get(place + 1), Some(Message::Tool { .. }))).unwrap_or(messages.len())
 }
 
 /// Where the part that stays begins: within `kept` tokens of the end, and never between a call and its result.

@@ -22,6 +22,7 @@ pub fn host_options(settings: &Settings, options: &Options, policy: &Policy) -> 
         roots: policy.workspace.clone(),
         abilities: Abilities { forms: person, urls: person, sampling: person, login: person },
         delegate: person.then_some(delegate),
+        heeds_declined_logins: true,
         ..settings.host_options()
     };
     (host_options, asks)

@@ -25,7 +25,7 @@ pub async fn expand(shared: &Shared, input: Input) -> Result<Message, Stop> {
         let (label, reading) = if let Some((server, uri)) = resource(after, &caller.toolbox.catalog) {
             (format!("{server}:{uri}"), futures::future::Either::Left(caller.read_mentioned_resource(server, uri)))
         } else {
-            let existing = readings(word(after)).map(|name| name.replace("\\ ", " ")).find_map(|name| {
+            let existing = possible_paths(after).map(|name| name.replace("\\ ", " ")).find_map(|name| {
                 let path = paths.cwd.join(file::expand_home(&name, &paths.home));
                 (!name.is_empty() && path.exists()).then(|| (name, file::resolve(&path)))
             });
@@ -83,6 +83,13 @@ fn resource<'a>(after: &'a str, catalog: &'a Catalog) -> Option<(&'a str, &'a st
         .filter(ends_well);
     let uri = listed.max_by_key(|uri| uri.len()).unwrap_or(plain);
     (!uri.is_empty()).then_some((server.name(), uri))
+}
+
+/// The paths that `text` may start with, longest first. In Chinese, text may follow one with no space.
+pub fn possible_paths(text: &str) -> impl Iterator<Item = &str> {
+    let word = word(text);
+    let starts = word.rmatch_indices(|c: char| !c.is_ascii()).map(|(place, _)| &word[..place]);
+    readings(word).chain(starts.filter(|start| start.ends_with(|c: char| c.is_ascii_alphanumeric())))
 }
 
 /// Up to the first space that has no backslash before it, or the first full-width punctuation.

@@ -13,6 +13,8 @@ pub struct Options {
     pub interactive: bool,
     /// Whether the session outlives one prompt, and so follows changes to the settings.
     pub long_lived: bool,
+    /// The name and description of each command that the interface runs itself. In any front end, no prompt takes these.
+    pub interface_commands: &'static [(&'static str, &'static str)],
     /// Stands above the configured model, as for `--local`.
     pub model: Option<ModelConfig>,
     pub system_prompt: Option<String>,

@@ -32,7 +32,12 @@ pub fn reminder(note: &str) -> String {
 }
 
 pub fn is_reminder(text: &str) -> bool {
-    text.starts_with("<system-reminder>")
+    note_of(text).is_some()
+}
+
+/// What a [`reminder`] says.
+pub fn note_of(text: &str) -> Option<&str> {
+    text.strip_prefix("<system-reminder>").map(|note| note.trim_end_matches("</system-reminder>"))
 }
 
 #[derive(Default)]
@@ -99,8 +104,7 @@ impl SystemPrompt {
             for (place, span) in line.split_inclusive('`').enumerate() {
                 for word in span.split_inclusive(' ') {
                     let import = word.strip_prefix('@').filter(|_| !in_fence && place % 2 == 0);
-                    let target = import.map(|name| name.trim_end_matches([' ', '.', ',', ';', ':', ')']));
-                    let imported = target.and_then(|name| {
+                    let imported = import.into_iter().flat_map(crate::mentions::possible_paths).find_map(|name| {
                         let path = real.parent()?.join(file::expand_home(name, &paths.home));
                         Some((self.read(&path, may_use, paths, seen, depth + 1)?, &word[name.len() + 1..]))
                     });

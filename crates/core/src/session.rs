@@ -93,7 +93,7 @@ impl Session {
 
     /// The conversation that a long-lived session resumed, as the events that made it. It is given once.
     pub fn take_replay(&self) -> Vec<Event> {
-        crate::history::replay(&std::mem::take(&mut *lock(&self.replay)), &self.settings().mask())
+        crate::history::replay(&std::mem::take(&mut *lock(&self.replay)), &self.mask())
     }
 
     /// Runs `input` as a turn of its own, after those that wait.
@@ -142,6 +142,11 @@ impl Session {
 
     pub fn settings(&self) -> Arc<Settings> {
         self.shared.settings()
+    }
+
+    /// Every secret that the session knows of, to keep out of a file.
+    pub fn mask(&self) -> qwen_platform::text::Secrets {
+        self.shared.mask()
     }
 
     pub fn host(&self) -> &Host {

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use qwen_llm::Model;
 use qwen_mcp_host::{Host, ServerConfig};
 pub use qwen_platform::lock;
+use qwen_platform::text::Secrets;
 use qwen_settings::{Mode, Scope, Settings};
 use qwen_tools::Workspace;
 use tokio::sync::{Notify, mpsc, watch};
@@ -70,6 +71,18 @@ impl Shared {
 
     pub fn settings(&self) -> Arc<Settings> {
         lock(&self.config).settings.clone()
+    }
+
+    /// The host's tokens, each with the name to mask it by. They have no name of their own, so none is ever put back.
+    pub fn tokens(&self) -> Vec<(String, String)> {
+        self.host.tokens().into_iter().map(|token| ("an MCP token".into(), token)).collect()
+    }
+
+    /// The secrets of the settings and of the host, to be masked in text that is shown or left in a file.
+    pub fn mask(&self) -> Secrets {
+        let mut mask = self.settings().mask();
+        self.tokens().iter().for_each(|(name, token)| mask.add(token, &format!("‹secret: {name}›")));
+        mask
     }
 
     pub fn policy(&self) -> Arc<Policy> {

@@ -14,6 +14,8 @@ use qwen_platform::text::{self, Secrets};
 use qwen_settings::{Paths, json_spelling};
 use serde::{Deserialize, Serialize};
 
+use crate::prompt::note_of;
+
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -64,16 +66,24 @@ impl Saved {
         saved
     }
 
-    /// The start of its first prompt.
+    /// The start of its first prompt, or else of what it opens with, such as the user's own command.
     pub fn title(&self) -> String {
-        let line = File::open(&self.path).ok().and_then(|file| BufReader::new(file).lines().nth(1)?.ok());
-        let first = match line.and_then(|line| serde_json::from_str(&line).ok()) {
-            Some(Record::Message(message)) => Some(message.into_owned()),
-            Some(Record::Replace(messages)) => messages.first().cloned(),
-            _ => None,
-        };
-        let Some(Message::User { parts }) = first else { return String::new() };
-        text::summary(parts.iter().find_map(Part::as_text).unwrap_or_default(), 100)
+        const LINES_SEARCHED: usize = 20;
+        let lines =
+            File::open(&self.path).into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+        let messages = lines.take(LINES_SEARCHED).flat_map(|line| match serde_json::from_str(&line) {
+            Ok(Record::Message(message)) => vec![message.into_owned()],
+            Ok(Record::Replace(messages)) => messages.into_owned(),
+            _ => Vec::new(),
+        });
+        let mut opening = None;
+        for message in messages {
+            let Message::User { parts } = message else { continue };
+            let said = parts.iter().find_map(Part::as_text).unwrap_or_default();
+            let Some(note) = note_of(said) else { return text::summary(said, 100) };
+            opening.get_or_insert_with(|| text::summary(note, 100));
+        }
+        opening.unwrap_or_default()
     }
 }
 

@@ -177,6 +177,7 @@ impl Agent {
             shared: &shared,
             toolbox: shared.toolbox(),
             withheld: self.briefing.as_ref().map(|briefing| briefing.withheld.clone()).unwrap_or_default(),
+            calls: calls.len(),
         };
         let mut succeeded = Vec::new();
         for batch in calls.chunk_by(|a, b| caller.only_reads(a) && caller.only_reads(b)) {

@@ -34,6 +34,8 @@ pub struct Draft<'a> {
     pub complete: bool,
     /// Bytes of content so far.
     pub size: usize,
+    /// The first half of a character that the stream has split between two events.
+    pub half_character: String,
 }
 
 impl<'a> Draft<'a> {
@@ -48,6 +50,7 @@ impl<'a> Draft<'a> {
             truncated: false,
             complete: false,
             size: 0,
+            half_character: String::new(),
         }
     }
 
@@ -186,6 +189,7 @@ fn is_callable(request: Request, name: &str) -> bool {
 
 /// Repairs single quotes, bare keys, raw line breaks and trailing commas, but never adds an ending.
 fn parse_arguments(text: &str) -> Result<Map<String, Value>, String> {
+    let text = &qwen_platform::text::without_lone_surrogates(text);
     let options = jsonc_parser::ParseOptions { allow_missing_commas: false, ..Default::default() };
     let parsed = serde_json::from_str(text).or_else(|error| match jsonc_parser::parse_to_serde_value(text, &options) {
         Ok(repaired) => Ok(repaired),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 use qwen_platform::http::{Http, explain};
-use qwen_platform::text::{Secrets, decode, looks_secret, printable, summary};
+use qwen_platform::text::{Secrets, decode, looks_secret, mend_surrogates, printable, summary};
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, SERVER};
 use reqwest::{Client, Response};
 use serde_json::Value;
@@ -177,7 +177,8 @@ impl Endpoint {
     }
 
     fn read(&self, data: &str, draft: &mut Draft, server: &mut Option<Server>) -> Result<(), Failure> {
-        let event: Value = match serde_json::from_str(data) {
+        let mended = |_| serde_json::from_str(&mend_surrogates(data, Some(&mut draft.half_character)));
+        let event: Value = match serde_json::from_str(data).or_else(mended) {
             Ok(event) => event,
             // Skipping it could leave a hole in the middle of a file that the model is writing.
             Err(_) if data.starts_with('{') => return Err(Failure::Broken("an event is not valid JSON".into())),

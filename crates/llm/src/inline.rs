@@ -157,7 +157,7 @@ impl Place {
             let is_live = self.code.is_none() && !self.in_quote;
             if c == '<'
                 && is_live
-                && matches!(self.last_on_line, None | Some('.' | '!' | '。' | '！'))
+                && matches!(self.last_on_line, None | Some('.' | '!' | ':' | '。' | '！' | '：'))
                 && wanted(&text[at..])
             {
                 return Some(at);

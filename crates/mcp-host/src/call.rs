@@ -172,14 +172,15 @@ impl Call<'_> {
     }
 
     async fn send(&self, method: &str, params: &mut Value) -> Result<Value, Fault> {
-        let context = &self.supervisor.context;
         let is_call = method == CALL_TOOL;
         let mirrored = self.tool.filter(|_| is_call).map_or(&[][..], |tool| &tool.mirrored);
         let extras = Extras { progress: is_call.then_some(&self.progress), mirrored };
-        let mut logins = if context.options().abilities.login { MAX_LOGINS } else { 0 };
+        let mut logins = MAX_LOGINS;
         loop {
             match (self.connection.exchange(method, params, extras).await, &self.supervisor.remote) {
-                (Err(Fault::Challenge(mut challenge)), Ok(Some(remote))) if logins > 0 => {
+                (Err(Fault::Challenge(mut challenge)), Ok(Some(remote)))
+                    if logins > 0 && remote.auth.may_start_login() =>
+                {
                     logins -= 1;
                     if let Err(failure) = Box::pin(remote.auth.login(&challenge)).await {
                         challenge.failure = failure;

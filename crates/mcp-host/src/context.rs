@@ -1,5 +1,6 @@
 //! What outlives a server's connections.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{oneshot, watch};
@@ -19,6 +20,8 @@ pub struct Shared {
     pub farewells: Busy,
     /// Token refreshes, which lose the login if they are cut short.
     pub refreshes: Busy,
+    /// Each token that the host has obtained, also for servers that are gone.
+    pub tokens: Mutex<BTreeSet<String>>,
 }
 
 pub struct Context {
@@ -62,6 +65,11 @@ impl Context {
 
     pub fn options(&self) -> &HostOptions {
         &self.shared.options
+    }
+
+    pub fn hide_token(&self, token: &str, stand_in: &str) {
+        self.log.hide_token(token, stand_in);
+        lock(&self.shared.tokens).insert(token.into());
     }
 
     pub fn warn(&self, warning: &str) {

@@ -1,5 +1,6 @@
 //! Lenient reading of what servers send.
 
+use qwen_platform::text::without_lone_surrogates;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -12,24 +13,6 @@ pub fn value(raw: &RawValue) -> Result<Value, String> {
         message if message.contains("recursion") => "it is nested more than 128 levels deep".into(),
         message => message,
     })
-}
-
-/// JavaScript programs that cut a string in the middle of an emoji send half of a `\ud83d\ude00` pair.
-pub fn without_lone_surrogates(json: &str) -> String {
-    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
-    let mut clean = String::with_capacity(json.len());
-    let mut rest = json;
-    while let Some(start) = rest.find('\\') {
-        let escape = &rest[start..];
-        let (length, replacement) = match (unit(escape), escape.get(6..).and_then(unit)) {
-            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => (12, None),
-            (Some(0xD800..0xE000), _) => (6, Some("\u{fffd}")),
-            _ => (escape.ceil_char_boundary(2), None),
-        };
-        clean.extend([&rest[..start], replacement.unwrap_or(&escape[..length])]);
-        rest = &escape[length..];
-    }
-    clean + rest
 }
 
 pub fn take(object: &mut Value, key: &str) -> Value {

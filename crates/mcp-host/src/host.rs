@@ -40,8 +40,13 @@ pub enum Completing<'a> {
 impl Host {
     /// Starts the servers in the background, and returns at once. It needs a Tokio runtime.
     pub fn start(configs: Vec<ServerConfig>, options: HostOptions) -> Self {
-        let shared =
-            Shared { options, login_turn: Default::default(), farewells: Busy::default(), refreshes: Busy::default() };
+        let shared = Shared {
+            options,
+            login_turn: Default::default(),
+            farewells: Busy::default(),
+            refreshes: Busy::default(),
+            tokens: Mutex::default(),
+        };
         let host = Self(Arc::new(Inner {
             shared: Arc::new(shared),
             catalog: watch::Sender::default(),
@@ -220,6 +225,13 @@ impl Host {
             supervisor.order(Order::LoggedOut).await;
         }
         Ok(had_login)
+    }
+
+    /// The tokens that the host has obtained, and those that lie in clear in its file, to keep out of what is saved.
+    pub fn tokens(&self) -> Vec<String> {
+        let mut tokens = lock(&self.0.shared.tokens).clone();
+        tokens.extend(self.0.shared.options.tokens.iter().flat_map(crate::auth::secrets_in_clear));
+        tokens.into_iter().filter(|token| token.len() >= log::SHORTEST_TOKEN).collect()
     }
 
     /// The server's log, from this process and others, oldest line first. The text may come from the server.

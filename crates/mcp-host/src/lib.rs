@@ -55,7 +55,6 @@ pub use ask::{Abilities, Answer, Ask, Question, Sampling};
 pub use catalog::{Catalog, Failure, Prompt, PromptArgument, Resource, Server, Status, Tool};
 pub use config::{Blocked, BlockedKind, InProcess, Launch, ServerConfig};
 pub use content::{Body, Content, Message, Progress, Role, ToolResult};
-pub use decode::without_lone_surrogates;
 pub use entry::{AuthProvider, EntryError, Grant, Negotiation, OAuthEntry, ServerEntry, Transport};
 pub use error::Error;
 pub use form::{Choice, Field, FieldError, FieldKind, Form};

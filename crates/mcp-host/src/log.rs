@@ -13,11 +13,13 @@ use crate::{Failure, ServerConfig, lock};
 /// A full file becomes the previous one, so a server's log holds at most twice this.
 const MAX_FILE: u64 = 1 << 20;
 const MAX_LINE: usize = 4 << 10;
+/// A shorter one may be a word, as on a test server, and results must keep their words.
+pub const SHORTEST_TOKEN: usize = 12;
 
 pub struct Log {
     path: Option<PathBuf>,
     secrets: Mutex<Secrets>,
-    /// Those that the host itself obtained, and that its caller therefore cannot mask.
+    /// Those that the host itself obtained, which no result may repeat.
     tokens: Mutex<Secrets>,
 }
 
@@ -48,8 +50,7 @@ impl Log {
     /// Hides `token` in all that the server says, so that a result that repeats it reaches no model or file.
     pub fn hide_token(&self, token: &str, stand_in: &str) {
         lock(&self.secrets).add(token, stand_in);
-        // A shorter one may be a word, as on a test server, and results must keep their words.
-        if token.len() >= 12 {
+        if token.len() >= SHORTEST_TOKEN {
             lock(&self.tokens).add(token, stand_in);
         }
     }

@@ -24,6 +24,8 @@ pub struct HostOptions {
     pub debug: bool,
     /// Start no server until it is used, even to list it. For commands that need only one.
     pub on_demand: bool,
+    /// A login that the user cancelled or logged out of, in any process, waits for [`Host::login`](crate::Host::login).
+    pub heeds_declined_logins: bool,
     /// Cancel a tool call that reports no progress for this long.
     pub tool_idle_timeout: Option<Duration>,
     pub abilities: Abilities,

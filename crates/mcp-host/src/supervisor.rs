@@ -305,11 +305,12 @@ impl Supervisor {
                 Start::WhenWanted
             }
             fault if record.failures > MAX_RESTARTS || !has_worked => {
-                self.fail(Status::Failed, self.explain(fault), !was_ready);
+                let failure = if has_worked || was_ready { fault.failure() } else { self.explain(fault) };
+                self.fail(Status::Failed, failure, !was_ready);
                 Start::WhenWanted
             }
             fault => {
-                self.fail(Status::Restarting, self.explain(fault), !was_ready);
+                self.fail(Status::Restarting, fault.failure(), !was_ready);
                 Start::After(Duration::from_millis(200 * ((1 << (record.failures - 1)) - 1)))
             }
         }
@@ -318,7 +319,7 @@ impl Supervisor {
     async fn meet(&self, challenge: crate::auth::Challenge, record: &mut Record) -> Start {
         let mut failure = challenge.failure.clone();
         if let Ok(Some(remote)) = &self.remote
-            && self.context.options().abilities.login
+            && remote.auth.may_start_login()
             && record.logins < MAX_LOGINS
             && !challenge.is_spent
         {
@@ -337,16 +338,16 @@ impl Supervisor {
         Start::WhenWanted
     }
 
-    /// A failure with what else may explain it.
+    /// A failure to start, with what else may explain it.
     fn explain(&self, fault: Fault) -> Failure {
         let has_run = !matches!(fault, Fault::Unsent(_));
         let mut failure = fault.failure();
         let withheld = &self.context.launch.withheld;
         if !withheld.is_empty() && has_run && !self.context.launch.entry.is_remote() {
-            let (names, first) = (withheld.join(", "), &withheld[0]);
+            let names = withheld.join(", ");
             let advice = format!(
-                "these variables were withheld from it: {names}; to pass one, add it to the entry, as in \
-                 \"env\": {{\"{first}\": \"${first}\"}}"
+                "these variables were withheld from it: {names}; if it needs one, add it to the entry, as in \
+                 \"env\": {{\"NAME\": \"$NAME\"}}"
             );
             failure.hint = Some(failure.hint.map_or_else(|| advice.clone(), |hint| format!("{hint}; {advice}")));
         }

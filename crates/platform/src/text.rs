@@ -7,6 +7,39 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }
 
+/// JavaScript programs that cut a string in the middle of an emoji send half of a `\ud83d\ude00` pair.
+pub fn without_lone_surrogates(json: &str) -> String {
+    mend_surrogates(json, None)
+}
+
+/// As [`without_lone_surrogates`]. In a stream, `held` carries a half that ends a string to the next event.
+pub fn mend_surrogates(json: &str, mut held: Option<&mut String>) -> String {
+    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
+    let first_half = held.as_deref_mut().map(std::mem::take).unwrap_or_default();
+    let mut clean = String::with_capacity(json.len());
+    let mut rest = json;
+    while let Some(start) = rest.find('\\') {
+        let (before, escape) = rest.split_at(start);
+        clean += before;
+        let (length, replacement) = match (unit(escape), escape.get(6..).and_then(unit), held.as_deref_mut()) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000), _) => (12, None),
+            (Some(0xD800..0xDC00), _, Some(held)) if escape[6..].starts_with('"') => {
+                *held = escape[..6].into();
+                (6, Some(""))
+            }
+            (Some(0xDC00..0xE000), ..) if !first_half.is_empty() && before.ends_with('"') => {
+                clean += &first_half;
+                (6, None)
+            }
+            (Some(0xD800..0xE000), ..) => (6, Some("\u{fffd}")),
+            _ => (escape.ceil_char_boundary(2), None),
+        };
+        clean += replacement.unwrap_or(&escape[..length]);
+        rest = &escape[length..];
+    }
+    clean + rest
+}
+
 /// `text` with nothing that a terminal would obey. Line feeds and tabs stay.
 ///
 /// Colour codes, which programs print all the time, are dropped. Any other control character is shown as a

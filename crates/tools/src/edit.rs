@@ -8,6 +8,7 @@ use qwen_platform::text::count;
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::workspace::Knowledge;
 use crate::{Access, Builtin, Display, FileChange, Output, Prepared, Workspace, blocking, field, object, parse, read};
 
 const BOM: char = '\u{feff}';
@@ -103,10 +104,17 @@ impl Change {
                     "{shown} is not UTF-8 text, and writing would damage it. Convert it first, or use a shell command."
                 )
             })?;
-        let (after, summary) = match (&self.kind, self.workspace.is_current(&path, before.as_bytes())) {
-            (_, Some(false)) => return Err(format!("{shown} has changed since you read it. Read it again first.")),
-            (Kind::Whole(_), None) if !before.is_empty() => {
+        let (after, summary) = match (&self.kind, self.workspace.knowledge(&path, before.as_bytes())) {
+            (_, Knowledge::Stale) => {
+                return Err(format!("{shown} has changed since you read it. Read it again first."));
+            }
+            (Kind::Whole(_), Knowledge::None) if !before.is_empty() => {
                 return Err(format!("{shown} exists and you have not read it. Read it before you replace it."));
+            }
+            (Kind::Whole(_), Knowledge::Part) if !before.is_empty() => {
+                return Err(format!(
+                    "You have read only part of {shown}, and the rest would be lost. Use edit, or read all of it first."
+                ));
             }
             (Kind::Whole(content), _) => {
                 let mark = if before.starts_with(BOM) && !content.starts_with(BOM) { "\u{feff}" } else { "" };
@@ -125,11 +133,9 @@ impl Change {
         let _writing = self.workspace.writing.lock().await;
         let (change, summary) = self.plan().await?;
         let workspace = self.workspace.clone();
-        // An edit to a file that was never read must not clear the way for replacing all of it.
-        let known = change
-            .before
-            .as_ref()
-            .is_none_or(|before| before.is_empty() || workspace.is_current(&change.path, before.as_bytes()).is_some());
+        // An edit to a file that was not read whole must not clear the way for replacing all of it.
+        let before = change.before.as_ref().filter(|before| !before.is_empty());
+        let known = before.map_or(Knowledge::Whole, |before| workspace.knowledge(&change.path, before.as_bytes()));
         let by_editor = match workspace.editor.get() {
             Some(editor) => editor.write(&change.path, &change.after).await,
             None => None,
@@ -140,8 +146,8 @@ impl Change {
             by_editor
                 .unwrap_or_else(to_disk)
                 .map_err(|error| format!("Cannot write {}: {error}.", workspace.show(path)))?;
-            if known {
-                workspace.stamp(path, after.as_bytes());
+            if known != Knowledge::None {
+                workspace.stamp(path, after.as_bytes(), 0..if known == Knowledge::Whole { usize::MAX } else { 0 });
             }
             Ok(Output { display: Some(Display::FileChange(change)), ..Output::text(summary) })
         })

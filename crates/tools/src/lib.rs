@@ -33,7 +33,7 @@ pub const BUILTINS: &[Builtin] = &[
 ];
 
 /// What reading and searching return at most, in bytes, so that paging a saved result never saves another.
-const PAGE_BYTES: usize = 25_000;
+pub const PAGE_BYTES: usize = 25_000;
 
 pub struct Builtin {
     pub name: &'static str,
@@ -104,11 +104,13 @@ pub struct Context {
     pub on_output: Arc<dyn Fn(&str) + Send + Sync>,
     /// Whether searches and listings must leave out the file at this absolute path.
     pub hidden: Arc<dyn Fn(&Path) -> bool + Send + Sync>,
+    /// [`PAGE_BYTES`], or less in a small window.
+    pub page_bytes: usize,
 }
 
 impl Default for Context {
     fn default() -> Self {
-        Self { on_output: Arc::new(|_| {}), hidden: Arc::new(|_| false) }
+        Self { on_output: Arc::new(|_| {}), hidden: Arc::new(|_| false), page_bytes: PAGE_BYTES }
     }
 }
 

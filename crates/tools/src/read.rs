@@ -10,7 +10,7 @@ use qwen_platform::text::{count, decode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Access, Builtin, Output, PAGE_BYTES, Prepared, Workspace, field, object, parse};
+use crate::{Access, Builtin, Output, Prepared, Workspace, field, object, parse};
 
 const MAX_MEDIA_BYTES: usize = 32 << 20;
 
@@ -46,8 +46,8 @@ pub struct Range {
 fn prepare(workspace: &Arc<Workspace>, arguments: Value) -> Result<Prepared, String> {
     let Arguments { file_path, range } = parse(arguments)?;
     let (workspace, path) = (workspace.clone(), workspace.resolve(&file_path));
-    Ok(Prepared::new(Access::Read(path.clone()), &workspace.show(&path), async move |_| {
-        read(&workspace, &path, &range, PAGE_BYTES).await.map(Output::parts)
+    Ok(Prepared::new(Access::Read(path.clone()), &workspace.show(&path), async move |context| {
+        read(&workspace, &path, &range, context.page_bytes).await.map(Output::parts)
     }))
 }
 
@@ -55,13 +55,13 @@ pub async fn read(workspace: &Arc<Workspace>, path: &Path, range: &Range, budget
     let shown = workspace.show(path);
     let bytes =
         workspace.load(path).await?.ok_or_else(|| format!("There is no file at {shown}. Use glob to find it."))?;
-    workspace.stamp(path, &bytes);
     let claimed = || mime_guess::from_path(path).first_raw().unwrap_or_default();
     if is_binary(&bytes) || bytes.starts_with(b"%PDF-") {
-        return attachment(&shown, claimed(), &bytes);
+        return attachment(&shown, claimed(), &bytes).inspect(|_| workspace.stamp(path, &bytes, 0..usize::MAX));
     }
     let text = decode(&bytes);
-    let mut page = page(&text, range, budget)?;
+    let (mut page, seen) = page(&text, range, budget)?;
+    workspace.stamp(path, &bytes, seen.start..if seen.end == text.len() { usize::MAX } else { seen.end });
     if page.contains(char::REPLACEMENT_CHARACTER) && str::from_utf8(&bytes).is_err() {
         page += "\n[The file is not UTF-8, so some characters are wrong. Convert it with iconv to read or edit it.]";
     }
@@ -84,9 +84,10 @@ pub fn attachment(name: &str, mime: &str, bytes: &[u8]) -> Result<Vec<Part>, Str
     Ok(vec![Part::Text(format!("{name} ({mime}, {size})")), media])
 }
 
-fn page(text: &str, range: &Range, budget: usize) -> Result<String, String> {
+/// The page, and which bytes of `text` it shows.
+fn page(text: &str, range: &Range, budget: usize) -> Result<(String, std::ops::Range<usize>), String> {
     if text.is_empty() {
-        return Ok("[The file is empty.]".into());
+        return Ok(("[The file is empty.]".into(), 0..0));
     }
     let breaks = |text: &str| memchr::memchr_iter(b'\n', text.as_bytes()).count();
     let after_lines = |text: &str, lines: usize| match lines.checked_sub(1) {
@@ -114,7 +115,7 @@ fn page(text: &str, range: &Range, budget: usize) -> Result<String, String> {
     }
     let body = page.replace("\r\n", "\n");
     if page.len() == text.len() {
-        return Ok(body);
+        return Ok((body, 0..text.len()));
     }
     let (end, first) = (start + page.len(), breaks(&text[..start]) + 1);
     let last = first + breaks(page) - usize::from(page.ends_with('\n'));
@@ -123,5 +124,5 @@ fn page(text: &str, range: &Range, budget: usize) -> Result<String, String> {
         (_, true) => format!(" Continue with offset={last}."),
         (_, false) => format!(" The line is cut at byte {end} of {}. Continue with byte_offset={end}.", text.len()),
     };
-    Ok(format!("[Lines {first}-{last} of {total}.{next}]\n{body}"))
+    Ok((format!("[Lines {first}-{last} of {total}.{next}]\n{body}"), start..end))
 }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::workspace::IGNORE_FILE;
-use crate::{Access, Builtin, Context, Output, PAGE_BYTES, Prepared, Workspace, blocking, field, object, parse};
+use crate::{Access, Builtin, Context, Output, Prepared, Workspace, blocking, field, object, parse};
 
 const MAX_RESULTS: usize = 1000;
 const DEFAULT_MATCHES: usize = 200;
@@ -87,23 +87,25 @@ fn prepare_glob(workspace: &Arc<Workspace>, arguments: Value) -> Result<Prepared
     let Query { pattern: whole, path, .. } = parse(arguments)?;
     let mut root = workspace.resolve(&path.unwrap_or_default());
     let mut pattern = whole.trim_start_matches("./");
-    // A pattern that leaves the folder moves the search, so that permission is asked for where it really looks.
-    if Path::new(pattern).is_absolute() || pattern.starts_with("../") || pattern.starts_with("~/") {
-        let literal = &pattern[..pattern.find(['*', '?', '[', '{']).unwrap_or(pattern.len())];
-        let (folder, rest) = pattern.split_at(literal.rfind(std::path::is_separator).map_or(0, |at| at + 1));
-        root = workspace.resolve(&if folder.starts_with("..") {
-            root.join(folder).to_string_lossy().into()
-        } else {
-            folder.to_owned()
-        });
-        pattern = rest;
+    let literal = &pattern[..pattern.find(['*', '?', '[', '{']).unwrap_or(pattern.len())];
+    let (folder, rest) = pattern.split_at(literal.rfind(std::path::is_separator).map_or(0, |at| at + 1));
+    let named = workspace.resolve(&if folder.starts_with("~/") {
+        folder.into()
+    } else {
+        root.join(folder).to_string_lossy().into_owned()
+    });
+    // The search starts in the folder that the pattern names, so that permission is asked for where it really looks,
+    // and so that one that is ignored or linked can be searched.
+    if named.is_dir() || !named.starts_with(&root) {
+        (root, pattern) = (named, rest);
     }
-    let glob = compile(pattern)?;
+    // A name may hold what looks like a pattern, as `[id].tsx` does.
+    let (glob, exact) = (compile(pattern)?, PathBuf::from(pattern));
     let depth = (!pattern.contains("**")).then(|| pattern.matches('/').count() + 1);
     let walk = Walk { depth, ..Walk::new(workspace, root, MAX_RESULTS) };
     Ok(Prepared::new(Access::Read(walk.root.clone()), &whole, |context| {
-        walk.run(context, "No files match.", move |found| {
-            let is_match = !found.is_dir() && glob.is_match(found.relative);
+        walk.run(context, "No files match, apart from any ignored ones.", move |found| {
+            let is_match = !found.is_dir() && (glob.is_match(found.relative) || found.relative == exact);
             if is_match { vec![found.shown()] } else { Vec::new() }
         })
     }))
@@ -132,7 +134,7 @@ fn prepare_grep(workspace: &Arc<Workspace>, arguments: Value) -> Result<Prepared
     let walk = Walk::new(workspace, workspace.resolve(&path.unwrap_or_default()), limit);
     Ok(Prepared::new(Access::Read(walk.root.clone()), &pattern, move |context| {
         let mut searcher = SearcherBuilder::new();
-        let mut searcher = searcher.binary_detection(BinaryDetection::quit(0)).heap_limit(Some(MAX_LINE_BYTES)).build();
+        let mut searcher = searcher.heap_limit(Some(MAX_LINE_BYTES)).build();
         walk.run(context, "No matches.", move |found| {
             let is_file = found.entry.file_type().is_some_and(|kind| kind.is_file());
             let path = found.entry.path();
@@ -140,11 +142,14 @@ fn prepare_grep(workspace: &Arc<Workspace>, arguments: Value) -> Result<Prepared
             if !is_file || filter.as_ref().is_some_and(|(glob, negated)| glob.is_match(in_workspace()) == *negated) {
                 return Vec::new();
             }
+            // A file that is named outright is searched even if it holds a NUL, as the log of a crash may.
+            let is_named = found.entry.depth() == 0;
+            searcher.set_binary_detection(if is_named { BinaryDetection::none() } else { BinaryDetection::quit(0) });
             let mut matches = Matches { matcher: &matcher, found, limit, lines: Vec::new() };
             if let Err(error) = searcher.search_path(&matcher, path, &mut matches) {
                 matches.lines.push(format!("{}: [not searched: {error}]", found.shown()));
             }
-            matches.lines
+            matches.lines.iter().map(|line| line.replace('\0', "␀")).collect()
         })
     }))
 }
@@ -262,7 +267,7 @@ impl Walk {
             let results = lock();
             let (mut text, mut shown) = (String::new(), 0);
             for line in results.by_path.values().flatten().take(*limit) {
-                if text.len() + line.len() > PAGE_BYTES {
+                if text.len() + line.len() > context.page_bytes {
                     break;
                 }
                 text.extend([line, "\n"]);

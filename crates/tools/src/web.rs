@@ -1,5 +1,6 @@
 //! `web_fetch`.
 
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use encoding_rs::Encoding;
 use qwen_platform::http::{Http, explain};
 use qwen_platform::text::summary;
 use reqwest::Response;
-use reqwest::header::{ACCEPT, CONTENT_TYPE, LOCATION};
+use reqwest::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, LOCATION};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use url::Url;
@@ -78,14 +79,22 @@ async fn read_page(mut response: Response, keep_html: bool) -> Result<Output, St
     let (url, status) = (response.url().clone(), response.status());
     let kind =
         response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default().to_lowercase();
+    // Some stores send this unasked.
+    let is_gzip = response.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip");
     let mut body = Vec::new();
     while body.len() <= MAX_BYTES
         && let Some(chunk) = response.chunk().await.map_err(|error| format!("{url} broke off: {}.", explain(&error)))?
     {
         body.extend_from_slice(&chunk);
     }
-    let is_cut = body.len() > MAX_BYTES;
     blocking(move || {
+        if is_gzip {
+            let packed = std::mem::take(&mut body);
+            let unpacked =
+                flate2::read::MultiGzDecoder::new(&packed[..]).take(MAX_BYTES as u64 + 1).read_to_end(&mut body);
+            unpacked.map_err(|error| format!("Cannot unpack {url}: {error}."))?;
+        }
+        let is_cut = body.len() > MAX_BYTES;
         let mime = kind.split(';').next().unwrap_or_default().trim();
         if status.is_success() && (read::is_binary(&body) || mime == "application/pdf") {
             if is_cut {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -51,7 +52,7 @@ pub struct Workspace {
     /// Held from reading a file to replacing it, so that two edits at once lose neither.
     pub(crate) writing: tokio::sync::Mutex<()>,
     pub(crate) editor: OnceLock<Arc<dyn EditorFiles>>,
-    stamps: Mutex<HashMap<PathBuf, u64>>,
+    stamps: Mutex<HashMap<PathBuf, Stamp>>,
 }
 
 impl Workspace {
@@ -76,7 +77,7 @@ impl Workspace {
         self.editor.get_or_init(|| editor);
     }
 
-    /// A file's content or a folder's listing, for a path that the user named. A file then counts as read.
+    /// A file's content or a folder's listing, for a path that the user named. What is shown counts as read.
     pub async fn read_for_mention(self: &Arc<Self>, path: &Path) -> Result<Vec<Part>, String> {
         let path = file::resolve(&self.cwd.join(path));
         if path.is_dir() {
@@ -134,17 +135,42 @@ impl Workspace {
         }
     }
 
-    /// Notes that the model knows the file to hold `bytes`.
-    pub(crate) fn stamp(&self, path: &Path, bytes: &[u8]) {
-        let digest = digest(bytes);
-        lock(&self.stamps).insert(path.to_owned(), digest);
+    /// Notes that the file holds `bytes`, and that the model knows this part of them. `usize::MAX` is their end.
+    pub(crate) fn stamp(&self, path: &Path, bytes: &[u8], seen: Range<usize>) {
+        let (digest, mut stamps) = (digest(bytes), lock(&self.stamps));
+        let stamp = stamps.entry(path.to_owned()).or_default();
+        if std::mem::replace(&mut stamp.digest, digest) != digest {
+            stamp.seen.clear();
+        }
+        stamp.seen.insert(stamp.seen.partition_point(|earlier| earlier.start < seen.start), seen);
     }
 
-    /// Whether the file still held `bytes` when the model last saw it; `None` if it never did.
-    pub(crate) fn is_current(&self, path: &Path, bytes: &[u8]) -> Option<bool> {
-        let stamp = lock(&self.stamps).get(path).copied();
-        stamp.map(|stamp| stamp == digest(bytes))
+    /// What the model knows of a file that now holds `bytes`.
+    pub(crate) fn knowledge(&self, path: &Path, bytes: &[u8]) -> Knowledge {
+        let reach = |end: usize, part: &Range<usize>| if part.start <= end { end.max(part.end) } else { end };
+        let digest = digest(bytes);
+        match lock(&self.stamps).get(path) {
+            None => Knowledge::None,
+            Some(stamp) if stamp.digest != digest => Knowledge::Stale,
+            Some(stamp) if stamp.seen.iter().fold(0, reach) == usize::MAX => Knowledge::Whole,
+            Some(_) => Knowledge::Part,
+        }
     }
+}
+
+#[derive(Default)]
+struct Stamp {
+    digest: u64,
+    /// In the order of their starts.
+    seen: Vec<Range<usize>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Knowledge {
+    None,
+    Stale,
+    Part,
+    Whole,
 }
 
 fn digest(bytes: &[u8]) -> u64 {

@@ -8,22 +8,9 @@ use crate::app::App;
 use crate::dialogs::{mcp, model, pickers, trust};
 use crate::keys::KEYS;
 
-const OWN_COMMANDS: [(&str, &str); 4] =
-    [("auth", "Set up a model"), ("copy", "Copy the last answer"), ("quit", "Leave"), ("exit", "Leave")];
-
-/// The agent's commands, ours, and then the servers' prompts.
-pub fn commands(session: &Session) -> Vec<CommandInfo> {
-    let own = OWN_COMMANDS.map(|(name, description)| CommandInfo {
-        name: name.into(),
-        description: description.into(),
-        hint: String::new(),
-        prompt: None,
-    });
-    let mut commands = session.commands();
-    let place = commands.partition_point(|command| command.prompt.is_none());
-    commands.splice(place..place, own);
-    commands
-}
+/// Those that only the interface has. `run_own_command` runs them.
+pub const OWN_COMMANDS: &[(&str, &str)] =
+    &[("auth", "Set up a model"), ("copy", "Copy the last answer"), ("quit", "Leave"), ("exit", "Leave")];
 
 pub fn find_prompt(name: &str, session: &Session) -> Option<(String, Prompt)> {
     session.commands().into_iter().find_map(|command| {
@@ -42,7 +29,7 @@ impl App {
     fn run_own_command(&mut self, text: &str) -> bool {
         let Some(line) = text.strip_prefix('/') else { return false };
         let (name, arguments) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
-        let is_offered = commands(&self.session).iter().any(|command| command.name == name);
+        let is_offered = self.session.commands().iter().any(|command| command.name == name);
         let dialog = match (name, arguments) {
             _ if let Some((_, prompt)) = find_prompt(name, &self.session) => {
                 match prompt.arguments_from_line(arguments) {
@@ -72,7 +59,7 @@ impl App {
                     format!("/{:<14}  {}{label}\n", command.name, summary(&command.description, 80))
                 };
                 self.transcript.user(text);
-                self.transcript.say(&(commands(&self.session).into_iter().map(row).collect::<String>() + "\n" + KEYS));
+                self.transcript.say(&(self.session.commands().into_iter().map(row).collect::<String>() + "\n" + KEYS));
                 return true;
             }
             ("auth", _) => model::setup(self),

@@ -14,3 +14,4 @@ mod terminal;
 mod transcript;
 
 pub use app::{Opening, run};
+pub use commands::OWN_COMMANDS;

@@ -9,7 +9,7 @@ use unicode_width::UnicodeWidthStr;
 /// Attributes, and a colour of the terminal's own palette, which suits its background.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Style {
-    /// Bit `n` stands for the SGR code `n`.
+    /// Bit `n` stands for the SGR code `n`, and bit 0 for an underline where there are no colours.
     attributes: u16,
     colour: u8,
 }
@@ -27,6 +27,7 @@ pub const BLUE: Style = colour(34);
 pub const MAGENTA: Style = colour(35);
 pub const CYAN: Style = colour(36);
 pub const ACCENT: Style = MAGENTA;
+pub const CODE: Style = Style { attributes: 1, ..CYAN };
 
 const fn attribute(code: u8) -> Style {
     Style { attributes: 1 << code, colour: 0 }
@@ -217,6 +218,7 @@ impl Line {
 
     pub fn write(&self, out: &mut String, colours: bool) {
         for (text, style) in &self.spans {
+            let style = if !colours && style.attributes & 1 != 0 { *style | UNDERLINE } else { *style };
             let attributes = (1..10).filter(|code| style.attributes & 1 << code != 0);
             let codes = attributes.chain(Some(style.colour).filter(|&colour| colours && colour != 0));
             match codes.map(|code| code.to_string()).collect::<Vec<_>>().join(";").as_str() {

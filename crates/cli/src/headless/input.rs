@@ -35,6 +35,6 @@ pub async fn read_prompt(prompt: Option<String>) -> anyhow::Result<Input> {
     let piped = Some(text::decode(&piped).trim_end().to_owned()).filter(|piped| !piped.is_empty());
     match prompt {
         Some(text) => Ok(Input { preface: piped, ..text.into() }),
-        None => piped.map(Input::from).context("there is no prompt\nhint: pass one with -p \"...\", or pipe it in"),
+        None => piped.map(Input::from).context("there is no prompt\nhint: pass one with -p \"...\", or pipe it in; an option that takes a list, such as --allowed-tools, takes all the words after it"),
     }
 }

@@ -38,6 +38,7 @@ fn the_prompt_comes_from_a_flag_words_or_stdin() {
     assert_eq!(sandbox.run_with_input(&["-p", "asked"], "data @a.txt\n").ok().stdout, "data @a.txt\n\nasked\n");
     sandbox.run(&["-p", "one", "two"]).exits(1).warns("cannot be used with");
     sandbox.run(&[]).exits(1).warns("there is no prompt");
+    sandbox.run(&["--allowed-tools", "glob", "hello"]).exits(1).warns("takes all the words after it");
     sandbox.run_with_input(&[], vec![b'x'; 17 << 20]).exits(1).warns("larger than 16 MiB");
 
     let mut left_open = sandbox.command(&["-p", "alone"]).stdin(std::process::Stdio::piped()).spawn().unwrap();
@@ -153,6 +154,7 @@ fn structured_content_and_text_both_arrive_without_repeats() {
         (vec!["one row"], json!({"n": 1}), "{\"n\":1}\none row"),
         (vec!["{ \"n\": 1 }"], json!({"n": 1}), r#"{"n":1}"#),
         (vec!["plain"], json!({"result": "plain"}), "plain"),
+        (vec!["[ 1, 2 ]"], json!({"entities": [1, 2]}), r#"{"entities":[1,2]}"#),
     ] {
         let content: Vec<_> = texts.iter().map(|text| json!({"type": "text", "text": text})).collect();
         assert_eq!(result_for(json!({"result": {"content": content, "structuredContent": structured}})), expected);

@@ -248,3 +248,36 @@ fn the_glob_of_a_search_may_be_absolute_or_a_list() {
     sandbox.run(&["go"]).ok();
     assert_eq!(model.last().results(), ["a.ts:1:hit\nb.js:1:hit", "c.rs:1:hit"]);
 }
+
+#[test]
+fn a_file_is_replaced_only_once_all_its_pages_have_been_read() {
+    let mut sandbox = sandbox!();
+    sandbox.write("f", "1\n2\n3\n");
+    let line = |offset| ("read_file", json!({"file_path": "f", "offset": offset, "limit": 1}));
+    let replace = || write("f", "x");
+    let [_, _, _, edited, _, _, gap, _, whole] = results(
+        &mut sandbox,
+        [line(0), edit("f", "1", "one"), line(9), replace(), line(2), line(0), replace(), line(1), replace()],
+    );
+    says(&edited, "only part of f");
+    says(&gap, "only part of f");
+    assert_eq!(whole, "Wrote f.");
+}
+
+#[test]
+fn what_is_named_outright_is_searched() {
+    let mut sandbox = sandbox!();
+    sandbox.shell("mkdir dist src; touch dist/a.js 'src/[id].tsx'; ln -s src lnk; echo dist/ > .gitignore").ok();
+    sandbox.write("app.log", "ok\n\0\0\n\0ERROR x");
+    let log = ("grep_search", json!({"pattern": "error", "path": "app.log"}));
+    assert_eq!(
+        results(&mut sandbox, [glob("dist/*.js"), glob("lnk/*.tsx"), glob("src/[id].tsx"), glob("gone/*.js"), log]),
+        [
+            "dist/a.js",
+            "src/[id].tsx",
+            "src/[id].tsx",
+            "No files match, apart from any ignored ones.",
+            "app.log:3:␀ERROR x"
+        ]
+    );
+}

@@ -136,3 +136,12 @@ fn a_page_comes_as_text_and_a_redirect_to_another_site_is_only_reported() {
     says(&gone, "404");
     says(&results(&mut sandbox!(), [fetch("file:///notes.txt".into())])[0], "http://");
 }
+
+#[test]
+fn a_page_that_comes_packed_unasked_is_unpacked() {
+    let mut sandbox = sandbox!();
+    sandbox.shell("printf packed | gzip > body").ok();
+    let packed = std::fs::read(sandbox.path("body")).unwrap();
+    let site = http::serve(move |_, response| response.send(200, &[("content-encoding", "gzip")], &packed));
+    assert_eq!(results(&mut sandbox, [("web_fetch", json!({"url": site}))]), ["packed"]);
+}

@@ -97,3 +97,16 @@ fn calls_that_wait_cannot_fill_the_memory() {
     sandbox.run(&["go"]).ok();
     has(&model.last().last_result(), "64 MiB of arguments in all");
 }
+
+#[test]
+fn a_program_gets_values_in_the_shape_that_the_model_sees() {
+    let wrapped = |text: &str, value: Value| json!({"result": {"content": [{"type": "text", "text": text}], "structuredContent": {"result": value}}});
+    let mock = Mock::new()
+        .tool("list", wrapped("[1]", json!([1])))
+        .tool("word", wrapped("12", json!("12")))
+        .tool("flag", wrapped("false", json!(false)));
+    let program = "return Promise.all(['list', 'word', 'flag'].map(name => tools['mcp__demo__' + name]()))";
+    let (sandbox, _server, model) = scene(mock, [code(program)]);
+    sandbox.run(&["go", "-y"]).ok();
+    has(&model.last().last_result(), r#"[[1],"12",false]"#);
+}

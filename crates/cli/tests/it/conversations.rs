@@ -151,7 +151,7 @@ fn secrets_stay_out_of_the_saved_file_and_come_back_on_resume() {
 fn compress_replaces_the_conversation_for_good() {
     let (sandbox, model) = echoing();
     sandbox.run(&["/compress"]).ok().prints("nothing to compress");
-    sandbox.shell("qwen 'remember the milk'; qwen -c '/compress keep groceries'").ok().warns("compacted");
+    sandbox.shell("qwen \"remember the milk $(seq 100)\"; qwen -c '/compress keep groceries'").ok().warns("compacted");
     ["remember the milk", "keep groceries"].iter().for_each(|part| has(&model.last().prompt(), part));
     sandbox.run(&["-c", "next"]).ok();
     has(&model.last().prompt(), "THE SUMMARY");
@@ -291,4 +291,53 @@ fn text_that_looks_like_a_stand_in_does_not_become_the_secret_on_resume() {
     sandbox.run(&["go"]).ok();
     sandbox.run(&["--continue", "again"]).ok();
     assert_eq!(model.last().results(), ["‹secret: OPENAI_API_KEY›"]);
+}
+
+#[test]
+fn a_summary_that_is_no_shorter_replaces_nothing() {
+    let (sandbox, model) = echoing();
+    sandbox.shell("qwen milk; qwen -c /compress; qwen -c next").ok().prints("nothing to compress").hides("compacted");
+    assert_eq!(model.last().said("user"), ["milk", "next"]);
+}
+
+#[test]
+fn in_a_small_window_the_model_sees_the_results_of_its_calls() {
+    let mut sandbox = sandbox!();
+    sandbox.settings(json!({"model": {"generationConfig": {"contextWindowSize": 16_384}}}));
+    sandbox.write("big", "a line of text\n".repeat(1600));
+    let model = Model::with(|request| match request.results().len() {
+        _ if is_summary(request) => text("THE SUMMARY"),
+        0 => (0..3).fold(text(""), |reply, _| reply.call("read_file", json!({"file_path": "big"}))),
+        _ => text("done"),
+    });
+    // With a long prompt, the results fill the window, and only the prompt may give way.
+    for (prompt, summaries) in [("go".into(), 0), ("word ".repeat(6000), 1)] {
+        sandbox.use_model(&model.url()).run(&[&prompt, "--max-session-turns", "2"]).ok();
+        assert_eq!(model.requests().iter().filter(|request| is_summary(request)).count(), summaries);
+        assert_eq!(model.last().results().len(), 3);
+        model.last().results().iter().for_each(|page| has(page, "[Lines 1-546 of 1600. Continue"));
+    }
+}
+
+#[test]
+fn a_message_may_start_with_a_comment_or_a_path() {
+    let (sandbox, model) = echoing();
+    for prompt in ["/* why */ int x;", "/** why", "/no/such/file is gone", "/gone.txt too"] {
+        sandbox.run(&["-p", prompt]).ok();
+        assert_eq!(model.last().prompt(), prompt);
+    }
+    sandbox.run(&["/copy"]).exits(1).warns("only in the interface");
+}
+
+#[test]
+fn a_conversation_is_listed_by_its_first_prompt_even_after_a_command_of_the_users() {
+    let (sandbox, _model) = echoing();
+    let terminal = qwen_testkit::pty::Terminal::open(&sandbox, &["--session-id", "s"]);
+    terminal.see("% context").enter("!echo hi");
+    eventually("the command is saved", || {
+        sandbox.run(&["-p", "x", "-r"]).stderr.contains("s  The user ran `echo hi`: hi\n")
+    });
+    drop(terminal);
+    sandbox.run(&["-c", "the prompt"]).ok();
+    sandbox.run(&["-p", "x", "-r"]).warns("s  the prompt");
 }

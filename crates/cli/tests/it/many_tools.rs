@@ -220,3 +220,36 @@ fn starting_a_job_removes_old_logs() {
     sandbox.run(&["go", "-y"]).ok();
     assert!(!old.exists() && recent.exists());
 }
+
+#[test]
+fn a_search_gives_whole_schemas_in_a_small_window_and_says_why_a_server_has_none() {
+    let mut sandbox = sandbox!();
+    let wordy =
+        (0..20).fold(Mock::new(), |mock, n| mock.define(tool(&format!("gadget_{n}"), &"Turns a gadget. ".repeat(60))));
+    let servers = json!({"good": wordy.stdio(&sandbox).entry(), "bad": {"command": "no-such-program"}});
+    sandbox.settings(json!({"mcpServers": servers, "model": {"generationConfig": {"contextWindowSize": 12_000}}}));
+    let many = call("tool_search", json!({"query": "gadget", "max_results": 20}));
+    let model = script(&mut sandbox, [search("server:bad"), search("select:zzz"), many]);
+    sandbox.run(&["go"]).ok();
+    let results = model.last().results();
+    has(&results[0], "`no-such-program` was not found");
+    assert_eq!(results[1], "No tool is named zzz. Search with words.");
+    ["\"required\"", "These match too"].iter().for_each(|part| has(&results[2], part));
+    lacks(&results[2], "too long to show");
+}
+
+#[test]
+fn a_saved_result_with_a_nul_can_be_read() {
+    let (mut sandbox, _server, _) =
+        scene(Mock::new().tool("dump", json!({"text": format!("a\0b\n{}", "row\n".repeat(10_000))})), []);
+    let model = Model::with(|request| match &request.results()[..] {
+        [] => call("mcp__demo__dump", json!({})),
+        [saved] => {
+            let path = saved.split_once("whole in ").unwrap().1.split_once(';').unwrap().0;
+            call("read_file", json!({"file_path": path, "limit": 1}))
+        }
+        _ => text("done"),
+    });
+    sandbox.use_model(&model.url()).run(&["go", "-y"]).ok();
+    has(&model.last().last_result(), "a␀b");
+}

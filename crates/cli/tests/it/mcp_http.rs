@@ -1,5 +1,6 @@
 //! Remote servers: transports, sessions, streams, redirects and proxies.
 
+use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -197,6 +198,38 @@ fn a_proxy_serves_other_hosts_and_never_loopback() {
         .mcp("doctor")
         .exits(1)
         .prints("that the server is running");
+}
+
+#[test]
+fn https_goes_through_a_tunnel_that_shows_the_proxy_no_header() {
+    let (seen, tunnels) = std::sync::mpsc::channel();
+    let proxy = http::serve(move |request, response| {
+        response.0.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+        let mut first = [0; 2];
+        response.0.read_exact(&mut first).unwrap();
+        seen.send((request, first)).ok();
+        response.cut();
+    });
+    let mut sandbox = sandbox!();
+    sandbox.set("HTTPS_PROXY", proxy.replace("//", "//me:pw@"));
+    sandbox
+        .serve(json!({"httpUrl": "https://remote.test/mcp", "headers": {"X-Key": "private"}}))
+        .mcp("call s echo")
+        .exits(1);
+    let (request, first) = tunnels.try_recv().unwrap();
+    assert_eq!([&request.method, &request.target], ["CONNECT", "remote.test:443"]);
+    assert_eq!([request.header("proxy-authorization"), request.header("x-key")], [Some("Basic bWU6cHc="), None]);
+    assert_eq!(first, [0x16, 3], "a TLS handshake follows");
+}
+
+#[test]
+fn a_host_in_no_proxy_is_reached_directly() {
+    let proxy = http::serve(|_, response| response.send(502, &[], "from the proxy"));
+    let (mut sandbox, server) = with(Mock::http, &Mock::new().echo());
+    // This address leads to the same server on this machine, but does not count as loopback.
+    sandbox.set("http_proxy", proxy).serve(json!({"httpUrl": server.url().replace("127.0.0.1", "0.0.0.0")}));
+    sandbox.set("NO_PROXY", "other.test").mcp("call s echo").exits(1).warns("from the proxy");
+    sandbox.set("NO_PROXY", "other.test, 0.0.0.0").mcp("call s echo").ok();
 }
 
 /// Cuts the stream of each call after `first`, and answers each resumption with what `rest` makes of the call's id.

@@ -237,3 +237,20 @@ fn a_lazy_server_is_listed_from_its_cache_and_starts_on_first_use() {
         .prints("Idle until used, 2 tools\n");
     sandbox.serve(server.entry_with(json!({"lazy": true, "env": {"A": "b"}}))).mcp("list").ok().prints("Connected");
 }
+
+#[test]
+fn withheld_variables_are_blamed_only_for_a_server_that_never_started() {
+    let report = |mock: Mock| {
+        let (mut sandbox, _server) = crate::mcp_kit::with_stdio(mock);
+        sandbox.results_of(&["dies", "dies"]).join("\n")
+    };
+    let never = report(Mock::new().on("start", json!({"exit": 1})));
+    crate::scene::has(
+        &never,
+        r#"withheld from it: OPENAI_API_KEY; if it needs one, add it to the entry, as in "env": {"NAME""#,
+    );
+    let crashed =
+        report(Mock::new().tool("dies", json!({"exit": 1})).on("initialize", json!({"nth": [[], {"exit": 2}]})));
+    crate::scene::has(&crashed, "exited with code 2");
+    crate::scene::lacks(&crashed, "withheld");
+}

@@ -55,6 +55,7 @@ fn calls_that_leak_into_text_or_reasoning_run_and_are_stored_as_calls() {
         letter_by_letter(&format!("Let me look.\n<tool_call>\n{XML_CALL}\n</tool_call>")),
         letter_by_letter(&format!("{XML_CALL}\n</tool_call>")),
         text(r#"<tool_call>{"name": "read_file", "arguments": {"file_path": "a.txt"}}</tool_call>"#),
+        text(format!("我来读取文件：<tool_call>\n{XML_CALL}\n</tool_call>")),
         text(r#"<invoke name="read_file"><parameter name="file_path">a.txt</parameter></invoke>"#),
         reasoning(format!("I need the file.\n<tool_call>\n{XML_CALL}\n</tool_call>")),
         text(format!("<think>I need the file.\n<tool_call>\n{XML_CALL}\n</tool_call></think>")),
@@ -226,4 +227,16 @@ fn a_reply_is_the_same_wherever_its_stream_is_cut() {
         (word(&message["reasoning_content"]), word(&message["content"]), arguments)
     });
     assert_eq!(assembled.collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn an_emoji_that_is_split_between_events_is_joined_and_half_of_one_is_replaced() {
+    let event = |content| format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"{content}\"}}}}]}}\n\n");
+    let reply =
+        [r"a\ud83d", r"\ude00b\ud83d", r"\ude01 \ud83d \ude00"].map(event).into_iter().fold(text(""), Reply::raw);
+    assert_eq!(ask("openai", &Model::script([reply])).ok().stdout, "a😀b😁 \u{fffd} \u{fffd}\n");
+
+    let model = Model::script([text("").raw_call("read_file", r#"{"file_path": "a\ud83d"}"#), text("done")]);
+    ask("openai", &model).ok();
+    crate::scene::has(&model.last().last_result(), "no file at a\u{fffd}");
 }

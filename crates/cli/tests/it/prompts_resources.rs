@@ -171,3 +171,14 @@ fn a_mentioned_blob_is_an_attachment() {
     has(model.last().body(), &format!("data:image/png;base64,{png}"));
     lacks(&model.last().prompt(), png);
 }
+
+#[test]
+fn chinese_may_follow_a_files_name_with_no_space() {
+    let (sandbox, _server, model) = scene(Mock::new(), []);
+    sandbox.write("文档.md", "MENTIONED");
+    sandbox.write("more.md", "IMPORTED");
+    sandbox.write("QWEN.md", "@more.md，然后");
+    sandbox.run(&["看看@文档.md的内容"]).ok();
+    has(model.last().body(), "MENTIONED");
+    has(&model.last().system(), "IMPORTED，然后");
+}

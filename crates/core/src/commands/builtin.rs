@@ -217,7 +217,7 @@ fn export(agent: &mut Agent, name: &str) -> Result<Action, String> {
         return Err(format!("{name} exists\nhint: give another name"));
     }
     let text = compact::transcript(agent.history.messages(), usize::MAX);
-    let written = file::write_atomic(&path, settings.mask().mask(&text).as_bytes(), Visibility::Owner);
+    let written = file::write_atomic(&path, agent.shared.mask().mask(&text).as_bytes(), Visibility::Owner);
     written.map_err(|error| format!("cannot write {name}: {error}"))?;
     Ok(Action::Say(format!("Saved the conversation in {name}")))
 }

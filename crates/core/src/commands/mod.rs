@@ -16,9 +16,6 @@ use crate::shared::Shared;
 use crate::tools::Caller;
 use crate::{Event, Input, Stop};
 
-/// Names that belong to the interface, which no prompt may take.
-const OF_THE_INTERFACE: &[&str] = &["auth", "copy", "exit", "quit"];
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CommandInfo {
     /// Without the slash.
@@ -38,15 +35,22 @@ fn enabled(shared: &Shared) -> impl Iterator<Item = &'static Command> {
     })
 }
 
+fn interface_names(shared: &Shared) -> impl Iterator<Item = &'static str> {
+    shared.options.interface_commands.iter().map(|(name, _)| *name)
+}
+
 pub fn list(shared: &Shared) -> Vec<CommandInfo> {
-    let own = enabled(shared).map(|command| CommandInfo {
-        name: command.name.into(),
-        description: command.description.into(),
-        hint: command.hint.into(),
+    let of_interface = shared.options.interface_commands.iter().filter(|_| shared.options.interactive);
+    let own = enabled(shared).map(|command| (command.name, command.description, command.hint));
+    let own = own.chain(of_interface.map(|&(name, description)| (name, description, "")));
+    let own = own.map(|(name, description, hint)| CommandInfo {
+        name: name.into(),
+        description: description.into(),
+        hint: hint.into(),
         prompt: None,
     });
     let (catalog, secrets) = (shared.host.catalog(), shared.settings().mask());
-    let prompts = prompts(&catalog).into_iter().map(|(name, server, prompt)| CommandInfo {
+    let prompts = prompts(shared, &catalog).into_iter().map(|(name, server, prompt)| CommandInfo {
         name,
         description: secrets.mask(&prompt.description).into(),
         hint: prompt.usage()[prompt.name.len()..].trim().into(),
@@ -56,10 +60,10 @@ pub fn list(shared: &Shared) -> Vec<CommandInfo> {
 }
 
 /// Each prompt with its command: its own name if nothing else has that, else `server:name`.
-fn prompts(catalog: &Catalog) -> Vec<(String, &Arc<Server>, &Prompt)> {
+fn prompts<'a>(shared: &Shared, catalog: &'a Catalog) -> Vec<(String, &'a Arc<Server>, &'a Prompt)> {
     let all = || catalog.servers.iter().flat_map(|server| server.prompts.iter().map(move |prompt| (server, prompt)));
     let mut uses = HashMap::<String, usize>::new();
-    let taken = COMMANDS.iter().map(|command| command.name).chain(OF_THE_INTERFACE.iter().copied()).map(str::to_owned);
+    let taken = COMMANDS.iter().map(|command| command.name).chain(interface_names(shared)).map(str::to_owned);
     let names = all().flat_map(|(server, prompt)| [word(&prompt.name), qualified(server, prompt)]);
     taken.chain(names).for_each(|name| *uses.entry(name).or_default() += 1);
     let name = |server, prompt: &Prompt| {
@@ -104,8 +108,10 @@ pub async fn run(agent: &mut Agent, input: &Input) -> Result<Option<Vec<Message>
         }
     } else if let Some(messages) = run_prompt(&shared, name, arguments).await? {
         messages
-    } else if name.contains('/') || std::path::Path::new("/").join(name).exists() {
-        // A message that starts with a path.
+    } else if name.contains(|c: char| !c.is_ascii_alphanumeric() && !"-_:".contains(c))
+        || std::path::Path::new("/").join(name).exists()
+    {
+        // A message that starts with a path or a comment.
         return Ok(None);
     } else {
         return Err(unknown(&shared, name));
@@ -119,7 +125,7 @@ pub async fn run(agent: &mut Agent, input: &Input) -> Result<Option<Vec<Message>
 
 async fn run_prompt(shared: &Shared, name: &str, arguments: &str) -> Result<Option<Vec<Message>>, Stop> {
     let catalog = shared.host.catalog();
-    let mut prompts = prompts(&catalog).into_iter();
+    let mut prompts = prompts(shared, &catalog).into_iter();
     let Some((name, server, prompt)) =
         prompts.find(|(short, server, prompt)| short == name || qualified(server, prompt) == name)
     else {
@@ -159,7 +165,7 @@ fn unknown(shared: &Shared, name: &str) -> Stop {
         _ if COMMANDS.iter().any(|command| command.name == name) => {
             "it is disabled in the settings or by a flag".into()
         }
-        _ if OF_THE_INTERFACE.contains(&name) => "it works only in the interface".into(),
+        _ if interface_names(shared).any(|known| known == name) => "it works only in the interface".into(),
         Some((0.85.., nearest)) => format!("did you mean /{nearest}?"),
         _ => "/help lists them".into(),
     };

@@ -21,13 +21,15 @@ use crate::{Approval, Decision, Event, Progress, Question, Stop, ToolKind, ToolO
 
 /// A longer result is saved to a file. In a small window the limit is lower.
 const MAX_RESULT_BYTES: u64 = 30_000;
-const MIN_RESULT_BYTES: u64 = 4_000;
+const MIN_RESULT_BYTES: u64 = 2_500;
 
 pub struct Caller<'a> {
     pub shared: &'a Shared,
     pub toolbox: Arc<Toolbox>,
     /// Servers whose instructions the model gets only with a search.
     pub withheld: Arc<HashSet<String>>,
+    /// How many results go into the next request together.
+    pub calls: usize,
 }
 
 /// What a tool gave, before it is bounded.
@@ -36,6 +38,8 @@ pub struct Product {
     pub parts: Vec<Part>,
     pub is_error: bool,
     pub display: Option<Display>,
+    /// Its text is a JSON value for a program.
+    pub is_json: bool,
 }
 
 impl<T: Into<String>> From<T> for Product {
@@ -64,7 +68,7 @@ enum Ready<'a> {
 
 impl<'a> Caller<'a> {
     pub fn new(shared: &'a Shared) -> Self {
-        Self { shared, toolbox: shared.toolbox(), withheld: Arc::default() }
+        Self { shared, toolbox: shared.toolbox(), withheld: Arc::default(), calls: 1 }
     }
 
     /// Whether the call may run beside others. A server that lies here harms only its own calls.
@@ -77,7 +81,7 @@ impl<'a> Caller<'a> {
     }
 
     pub async fn call(&self, call: &ToolCall) -> Result<ToolOutcome, Stop> {
-        let mut outcome = self.run(call, None).await?;
+        let (mut outcome, _) = self.run(call, None).await?;
         // Readers page their own output, and must be able to show a saved result.
         if !READERS.contains(&outcome.call.name.as_str()) {
             outcome.parts = self.bound(outcome.parts).await;
@@ -86,8 +90,8 @@ impl<'a> Caller<'a> {
         Ok(outcome)
     }
 
-    /// Starts a call and runs it. The caller must [`Self::finish`] it.
-    pub async fn run(&self, call: &ToolCall, parent: Option<&str>) -> Result<ToolOutcome, Stop> {
+    /// Starts a call and runs it, and tells whether its result is JSON. The caller must [`Self::finish`] it.
+    pub async fn run(&self, call: &ToolCall, parent: Option<&str>) -> Result<(ToolOutcome, bool), Stop> {
         if call.name != own::STRUCTURED_OUTPUT || self.shared.options.output_schema.is_none() {
             self.count_call()?;
         }
@@ -98,7 +102,8 @@ impl<'a> Caller<'a> {
             Ok(ready) => self.permit_and_run(ready, shown.clone()).await,
             Err(reason) => Err(Refusal::Failed(reason)),
         };
-        Ok(outcome_of(shown, product))
+        let is_json = product.as_ref().is_ok_and(|product| product.is_json);
+        Ok((outcome_of(shown, product), is_json))
     }
 
     fn count_call(&self) -> Result<(), Stop> {
@@ -118,7 +123,7 @@ impl<'a> Caller<'a> {
     }
 
     pub async fn finish(&self, outcome: &ToolOutcome) {
-        let mut parts = results::masked(outcome.parts.clone(), &self.shared.settings().mask());
+        let mut parts = results::masked(outcome.parts.clone(), &self.shared.mask());
         if results::text_size(&parts) as u64 > MAX_RESULT_BYTES {
             parts = vec![Part::text(ends(&results::split_text(parts).0, MAX_RESULT_BYTES as usize))];
         }
@@ -133,9 +138,16 @@ impl<'a> Caller<'a> {
         lock(&self.shared.open_calls).retain(|open| !Arc::ptr_eq(open, &outcome.call));
     }
 
-    pub async fn bound(&self, parts: Vec<Part>) -> Vec<Part> {
+    /// In bytes, of which a token has about four: a result may take a quarter of the window, and those of one reply
+    /// three eighths.
+    pub fn result_limit(&self) -> usize {
         let window = self.shared.model().map_or(u64::MAX, |model| model.context_window());
-        self.bound_to(parts, window.clamp(MIN_RESULT_BYTES, MAX_RESULT_BYTES)).await
+        let share = (window / 2).saturating_mul(3) / self.calls.max(1) as u64;
+        share.min(window).clamp(MIN_RESULT_BYTES, MAX_RESULT_BYTES) as usize
+    }
+
+    pub async fn bound(&self, parts: Vec<Part>) -> Vec<Part> {
+        self.bound_to(parts, self.result_limit() as u64).await
     }
 
     /// What the user asked for may take half the window.
@@ -148,7 +160,7 @@ impl<'a> Caller<'a> {
     }
 
     async fn bound_to(&self, parts: Vec<Part>, limit: u64) -> Vec<Part> {
-        results::bounded(parts, limit as usize, self.shared.settings()).await
+        results::bounded(parts, limit as usize, self.shared).await
     }
 
     /// Finds the tool and checks the arguments. Nothing happens yet.
@@ -229,9 +241,10 @@ impl<'a> Caller<'a> {
         let context = Context {
             on_output: Arc::new(move |text| report(Progress::Output(text.into()))),
             hidden: Arc::new(move |path| policy.hides(&root, path)),
+            page_bytes: self.result_limit().min(qwen_tools::PAGE_BYTES),
         };
         let qwen_tools::Output { parts, is_error, display } = prepared.run(context).await;
-        Product { parts, is_error, display }
+        Product { parts, is_error, display, is_json: false }
     }
 
     /// Progress that the front end has no room for is dropped, so that it never holds up a tool.
@@ -379,14 +392,20 @@ fn need<'a>(ready: &'a Ready) -> Need<'a> {
 fn product_of(result: ToolResult, for_program: bool) -> Product {
     let is_error = result.is_error;
     match result.structured {
-        Some(data) if for_program && !is_error => data.to_string().into(),
+        Some(data) if for_program && !is_error => {
+            // It has the shape that the model sees in a call of its own.
+            match results::unwrapped(&data, &results::parts_of(result.content)).unwrap_or(&data) {
+                Value::String(text) => text.into(),
+                data => Product { is_json: true, ..data.to_string().into() },
+            }
+        }
         _ => {
             // Only Anthropic's API has a flag for this.
             let label = (is_error && !for_program).then(|| Part::text("The tool reported an error:"));
             Product {
                 parts: label.into_iter().chain(results::parts_of_result(result)).collect(),
                 is_error,
-                display: None,
+                ..Product::default()
             }
         }
     }

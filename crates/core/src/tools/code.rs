@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use qwen_llm::ToolCall;
 
 use super::call::{Product, Refusal};
-use super::script::{self, Step};
+use super::script::{self, Data, Step};
 use super::{Caller, results};
 use crate::turn::PARALLEL_CALLS;
 use crate::{ToolStatus, ToolUse};
@@ -61,7 +61,7 @@ async fn inner_call(
     id: u32,
     name: String,
     arguments: String,
-) -> (String, Result<String, String>) {
+) -> (String, Result<Data, String>) {
     let failed = format!("{name} failed");
     if !name.starts_with("mcp__") && name != "read_mcp_resource" {
         return (failed, Err(format!("{name} is not an MCP tool; use a full name such as mcp__server__tool")));
@@ -72,11 +72,11 @@ async fn inner_call(
         arguments: serde_json::from_str(&arguments).unwrap_or_default(),
         problem: None,
     };
-    let outcome = match caller.run(&call, Some(&program.id)).await {
+    let (outcome, is_json) = match caller.run(&call, Some(&program.id)).await {
         Ok(outcome) => outcome,
         Err(stop) => return (failed, Err(stop.to_string())),
     };
     caller.finish(&outcome).await;
     let (text, _) = results::split_text(outcome.parts);
-    if outcome.status == ToolStatus::Done { (call.name, Ok(text)) } else { (failed, Err(text)) }
+    if outcome.status == ToolStatus::Done { (call.name, Ok(Data { text, is_json })) } else { (failed, Err(text)) }
 }

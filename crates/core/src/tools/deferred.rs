@@ -33,6 +33,10 @@ pub fn search(caller: &Caller, arguments: &Value) -> Result<String, String> {
             || format!("There is no server named {rest}. The servers are: {}.", names().collect::<Vec<_>>().join(", "));
         let server = names().filter(is_named).max_by_key(|name| name.len()).ok_or_else(unknown)?;
         let of_server = |mcp: &McpTool| mcp.server.name() == server;
+        let trouble = toolbox.catalog.server(server).and_then(|server| server.status.trouble());
+        if let Some(trouble) = trouble.filter(|_| !toolbox.tools().any(|mcp| of_server(&mcp))) {
+            return Err(format!("The server \"{server}\" is not available: {trouble}"));
+        }
         match rest[server.len()..].trim() {
             "" => return Ok(list(server, toolbox.tools().filter(of_server).collect())),
             words => toolbox.search(words).filter(of_server).take(limit).collect(),
@@ -46,7 +50,27 @@ pub fn search(caller: &Caller, arguments: &Value) -> Result<String, String> {
     let servers: IndexSet<_> =
         found.iter().map(|mcp| mcp.server.name()).filter(|name| caller.withheld.contains(*name)).collect();
     let instructions = servers.into_iter().filter_map(|name| instructions_of(toolbox.catalog.server(name)?));
-    Ok(found.iter().map(McpTool::definition).chain(notes).chain(instructions).collect::<Vec<_>>().join("\n"))
+    notes.extend(instructions);
+    Ok(within(caller.result_limit(), &found, notes))
+}
+
+/// As many definitions as fit in `limit` bytes, and at least one; then a line for each other tool, and `notes`.
+fn within(limit: usize, found: &[McpTool], notes: Vec<String>) -> String {
+    let definitions: Vec<_> = found.iter().map(McpTool::definition).collect();
+    let mut whole = found.len();
+    loop {
+        let more = (whole < found.len()).then(|| "These match too. Get a schema with `select:NAME`.".to_owned());
+        let lines = definitions[..whole].iter().cloned().chain(more).chain(found[whole..].iter().map(one_line));
+        let answer = lines.chain(notes.iter().cloned()).collect::<Vec<_>>().join("\n");
+        if answer.len() <= limit || whole <= 1 {
+            return answer;
+        }
+        whole -= 1;
+    }
+}
+
+fn one_line(mcp: &McpTool) -> String {
+    format!("{}: {}", mcp.alias, summary(&mcp.tool.description, 80))
 }
 
 /// By its full name, or else by the name that its server gave it.
@@ -55,15 +79,19 @@ fn select<'a>(toolbox: &'a Toolbox, name: &str) -> Result<Vec<McpTool<'a>>, Stri
     let found = toolbox.find(name).map_or_else(by_own_name, |exact| vec![exact]);
     if found.is_empty() {
         let nearest: Vec<_> = toolbox.search(name.trim_start_matches("mcp__")).take(3).map(|mcp| mcp.alias).collect();
-        return Err(format!("No tool is named {name}. The nearest names are: {}.", nearest.join(", ")));
+        let hint = if nearest.is_empty() {
+            "Search with words".into()
+        } else {
+            format!("The nearest names are: {}", nearest.join(", "))
+        };
+        return Err(format!("No tool is named {name}. {hint}."));
     }
     Ok(found)
 }
 
 fn list(server: &str, tools: Vec<McpTool>) -> String {
     let heading = format!("\"{server}\" has {}. Get a schema with `select:NAME`.", count(tools.len(), "tool"));
-    let lines =
-        tools.iter().take(MAX_LISTED).map(|mcp| format!("{}: {}", mcp.alias, summary(&mcp.tool.description, 80)));
+    let lines = tools.iter().take(MAX_LISTED).map(one_line);
     let rest = (tools.len() > MAX_LISTED).then(|| format!("To find the others, search for `server:{server} WORDS`."));
     [heading].into_iter().chain(lines).chain(rest).collect::<Vec<_>>().join("\n")
 }

@@ -34,11 +34,11 @@
     end() {
       for (const error of unhandled.values()) return finish(false, explain(error));
     },
-    settle(id, ok, text) {
+    settle(id, ok, text, isJson) {
       const { resolve, reject } = waiting.get(id);
       waiting.delete(id);
       if (!ok) return reject(new Error(text));
-      try { resolve(/^\s*[\[{]/.test(text) ? JSON.parse(text, /\d{16}/.test(text) ? exact : undefined) : text); } catch { resolve(text); }
+      try { resolve(isJson || /^\s*[\[{]/.test(text) ? JSON.parse(text, /\d{16}/.test(text) ? exact : undefined) : text); } catch { resolve(text); }
     },
   };
 }

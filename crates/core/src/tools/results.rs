@@ -4,14 +4,14 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use qwen_llm::Part;
 use qwen_mcp_host::{Body, Content, ToolResult};
 use qwen_platform::text::{Secrets, count, decode, ends};
-use qwen_settings::Settings;
 use serde_json::Value;
+
+use crate::shared::Shared;
 
 const PREVIEW_BYTES: usize = 2000;
 
@@ -35,31 +35,35 @@ pub fn parts_of(content: Vec<Content>) -> Vec<Part> {
     content.into_iter().map(parts).collect()
 }
 
+fn spells(part: &Part, value: &Value) -> bool {
+    part.as_text()
+        .is_some_and(|text| value == text || serde_json::from_str::<Value>(text).is_ok_and(|spelt| spelt == *value))
+}
+
+fn only_field(structured: &Value) -> Option<(&String, &Value)> {
+    structured.as_object().filter(|fields| fields.len() == 1)?.iter().next()
+}
+
+/// The Python SDK wraps a plain value as `{"result": value}`. Gives that value if `parts` spell it.
+pub fn unwrapped<'a>(structured: &'a Value, parts: &[Part]) -> Option<&'a Value> {
+    let (_, value) = only_field(structured).filter(|(key, _)| ["result", "content"].contains(&key.as_str()))?;
+    // It sends a list as one block for each item.
+    let spell_each = |items: &Vec<Value>| {
+        items.len() == parts.len() && parts.iter().zip(items).all(|(part, item)| spells(part, item))
+    };
+    (parts.iter().any(|part| spells(part, value)) || value.as_array().is_some_and(spell_each)).then_some(value)
+}
+
 /// Both `structuredContent` and `content`, with what they share said once.
 pub fn parts_of_result(result: ToolResult) -> Vec<Part> {
     let mut parts = parts_of(result.content);
     let Some(mut structured) = result.structured else { return parts };
-    let spells = |part: &Part, value: &Value| {
-        part.as_text()
-            .is_some_and(|text| value == text || serde_json::from_str::<Value>(text).is_ok_and(|spelt| spelt == *value))
-    };
-    // The Python SDK wraps a plain value as {"result": value}.
-    let wrapped = structured
-        .as_object()
-        .filter(|fields| fields.len() == 1)
-        .and_then(|fields| fields.get("result").or(fields.get("content")));
-    // It sends a list as one block for each item.
-    let spell_each = |items: &Vec<Value>| {
-        !items.is_empty()
-            && items.len() == parts.len()
-            && parts.iter().zip(items).all(|(part, item)| spells(part, item))
-    };
-    if wrapped
-        .is_some_and(|value| parts.iter().any(|part| spells(part, value)) || value.as_array().is_some_and(spell_each))
-    {
-        return parts;
+    if let Some(value) = unwrapped(&structured, &parts) {
+        return if parts.is_empty() { vec![Part::Text(value.to_string())] } else { parts };
     }
-    parts.retain(|part| !spells(part, &structured));
+    // A string reads better as it is than in JSON, so there the structured copy gives way.
+    let inner = only_field(&structured).map(|(_, value)| value).filter(|value| !value.is_string());
+    parts.retain(|part| !spells(part, &structured) && !inner.is_some_and(|value| spells(part, value)));
     let given = parts.iter().map(|(Part::Text(data) | Part::Media { base64: data, .. })| data.as_str());
     blank_repeats(&mut structured, &given.collect());
     parts.insert(0, Part::Text(structured.to_string()));
@@ -110,14 +114,15 @@ pub fn masked(mut parts: Vec<Part>, secrets: &Secrets) -> Vec<Part> {
 }
 
 /// `parts` if their text is within `limit` bytes; else a preview, with the whole of it saved in a file.
-pub async fn bounded(parts: Vec<Part>, limit: usize, settings: Arc<Settings>) -> Vec<Part> {
+pub async fn bounded(parts: Vec<Part>, limit: usize, shared: &Shared) -> Vec<Part> {
     if text_size(&parts) <= limit {
         return parts;
     }
+    let (secrets, folder) = (shared.mask(), crate::store::scratch_folder(&shared.settings().paths));
     let saving = tokio::task::spawn_blocking(move || {
-        let (text, mut parts) = split_text(masked(parts, &settings.mask()));
+        let (text, mut parts) = split_text(masked(parts, &secrets));
         let size = format!("{} in {}", count(text.len(), "byte"), count(text.lines().count(), "line"));
-        let place = match save(&text, &crate::store::scratch_folder(&settings.paths)) {
+        let place = match save(&text, &folder) {
             Ok(path) => format!(
                 "It is saved whole in {}; search it with grep_search, or page through it with read_file",
                 path.display()
@@ -138,5 +143,6 @@ pub async fn bounded(parts: Vec<Part>, limit: usize, settings: Arc<Settings>) ->
 
 fn save(text: &str, folder: &Path) -> io::Result<PathBuf> {
     let (path, mut file) = qwen_tools::create_output_file(folder, "result")?;
-    file.write_all(text.as_bytes()).map(|()| path)
+    // A NUL would make the readers take the file for binary.
+    file.write_all(text.replace('\0', "␀").as_bytes()).map(|()| path)
 }

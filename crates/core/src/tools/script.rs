@@ -25,7 +25,13 @@ pub enum Step {
     Done(Result<String, String>),
 }
 
-pub type Answer = (u32, Result<String, String>);
+pub struct Data {
+    pub text: String,
+    /// Other text is parsed only if it is an object or an array.
+    pub is_json: bool,
+}
+
+pub type Answer = (u32, Result<Data, String>);
 
 /// Runs `code` on a thread, which ends soon after the receiver is dropped. [`MAX_CALLS`] bounds both channels.
 pub fn start(code: String) -> std::io::Result<(mpsc::UnboundedReceiver<Step>, mpsc::UnboundedSender<Answer>)> {
@@ -116,11 +122,9 @@ fn run(
                     break;
                 };
                 deadline.set(deadline.get() + paused.elapsed());
-                program.get::<_, Function>("settle")?.call::<_, ()>((
-                    id,
-                    answer.is_ok(),
-                    answer.unwrap_or_else(|error| error),
-                ))?;
+                let ok = answer.is_ok();
+                let Data { text, is_json } = answer.unwrap_or_else(|text| Data { text, is_json: false });
+                program.get::<_, Function>("settle")?.call::<_, ()>((id, ok, text, is_json))?;
             }
             // An error in a function that was not awaited fails the program too.
             program.get::<_, Function>("end")?.call::<_, ()>(())

@@ -40,7 +40,7 @@ pub async fn headers(context: &Context) -> Result<BTreeMap<String, String>, Fail
     }
     for (secret, stand_in) in header_secrets(&headers) {
         if text::looks_secret(stand_in.trim_matches(['[', ']'])) {
-            context.log.hide_token(secret, &stand_in);
+            context.hide_token(secret, &stand_in);
         } else {
             context.log.hide(|secrets| secrets.add(secret, &stand_in));
         }

@@ -10,7 +10,7 @@ use crate::Failure;
 pub struct Keychain {
     /// An empty file that says that the keychain holds this login. Without it the keychain is never opened, which
     /// takes time and may ask for a password.
-    marker: PathBuf,
+    pub marker: PathBuf,
     is_likely_there: bool,
 }
 

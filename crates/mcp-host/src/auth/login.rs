@@ -61,6 +61,7 @@ impl Auth {
             context.log.mask_failure(Failure { reason: format!("the login failed: {}", failure.reason), ..failure })
         })?;
         context.log.event("logged in");
+        self.store.set_declined(false);
         context.memory.learn(|facts| facts.wanted_scopes.clear());
         self.login_serial.store(self.install_record(Some(record)).serial, Ordering::Relaxed);
         Ok(())
@@ -141,7 +142,11 @@ impl Auth {
                             .into(),
                     ),
                 },
-                _ => return Err(self.context.advise_login(Failure::new("it was cancelled"))),
+                _ => {
+                    // Declining wider scopes leaves the login as it was.
+                    self.store.set_declined(self.current().record.is_none());
+                    return Err(self.context.advise_login(Failure::new("it was cancelled")));
+                }
             }
         }
     }

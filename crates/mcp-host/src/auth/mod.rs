@@ -17,7 +17,8 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
 pub use self::challenge::Challenge;
-use self::store::{Record, Store};
+pub use self::store::secrets_in_clear;
+use self::store::{Record, Revision, Store};
 use crate::context::Context;
 use crate::error::Fault;
 use crate::{Failure, Grant, lock};
@@ -27,6 +28,8 @@ pub struct Auth {
     url: Url,
     store: Arc<Store>,
     current: Mutex<Arc<Credentials>>,
+    /// That of the store when it was last read.
+    revision: Mutex<Revision>,
     /// Held while the credentials are renewed, so that concurrent requests share one renewal.
     renewal: tokio::sync::Mutex<()>,
     last_serial: AtomicU64,
@@ -65,6 +68,7 @@ impl Auth {
             context,
             url,
             current: Mutex::default(),
+            revision: Mutex::default(),
             renewal: Default::default(),
             last_serial: AtomicU64::new(0),
             login_serial: AtomicU64::new(0),
@@ -97,9 +101,13 @@ impl Auth {
     }
 
     fn hide(&self, record: &Record) {
-        let secrets =
-            [Some(&record.token.access_token), record.token.refresh_token.as_ref(), record.client_secret.as_ref()];
-        secrets.into_iter().flatten().for_each(|secret| self.context.log.hide_token(secret, "[token]"));
+        record.secrets().for_each(|secret| self.context.hide_token(secret, "[token]"));
+    }
+
+    /// Whether a login may start by itself.
+    pub fn may_start_login(&self) -> bool {
+        let options = self.context.options();
+        options.abilities.login && !(options.heeds_declined_logins && self.store.is_declined())
     }
 
     /// An `Authorization` header of the user's own takes the place of a login, unless the entry asks for one.
@@ -128,6 +136,7 @@ impl Auth {
         let (plain_headers, held) = (self.plain_headers().await?, self.current());
         self.install(plain_headers, held.record.clone(), None);
         if self.uses_oauth() && !self.is_anonymous {
+            *lock(&self.revision) = self.store.revision();
             // The server may need no login at all.
             let stored =
                 self.store.run(Store::load).await.inspect_err(|failure| self.context.warn(&failure.to_string()));
@@ -136,8 +145,24 @@ impl Auth {
         Ok(())
     }
 
+    /// Gives up a token that another process has logged out of, or has replaced.
+    async fn follow_store(&self) {
+        if self.current().record.is_none() || self.store.revision() == *lock(&self.revision) {
+            return;
+        }
+        let _renewal = self.renewal.lock().await;
+        let revision = self.store.revision();
+        if let Ok(stored) = self.store.run(Store::load).await
+            && stored.as_ref().map(|record| record.token.access_token.as_str()) != self.current().access_token()
+        {
+            self.install_record(stored);
+        }
+        *lock(&self.revision) = revision;
+    }
+
     /// The credentials for a request, refreshed if they are about to expire.
     pub async fn credentials(self: &Arc<Self>) -> Arc<Credentials> {
+        self.follow_store().await;
         let current = self.current();
         if !current.is_due() {
             return current;
@@ -241,6 +266,9 @@ impl Auth {
     pub async fn logout(&self) -> Result<bool, Failure> {
         let _lock = self.store.run(Store::lock_login).await?;
         let had_login = self.store.run(Store::delete).await?;
+        if had_login {
+            self.store.set_declined(true);
+        }
         self.install_record(None);
         Ok(had_login)
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use qwen_platform::file::{self, Visibility};
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,7 @@ use crate::context::Context;
 use crate::{Failure, TokenStorage, lock};
 
 const MAX_FILE: u64 = 16 << 20;
+const PLAIN_FILE: &str = "mcp-oauth-tokens.json";
 
 /// Qwen Code's record, and after `updated_at` what we add to it.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -59,7 +60,19 @@ pub struct Token {
     pub expires_at: Option<i64>,
 }
 
+/// The secrets of all logins in the plain file, which any command can print.
+pub fn secrets_in_clear(storage: &TokenStorage) -> Vec<String> {
+    let bytes = file::read_bounded(&storage.dir.join(PLAIN_FILE), MAX_FILE).unwrap_or_default();
+    let records: Vec<Value> = serde_json::from_slice(&bytes).unwrap_or_default();
+    let records = records.into_iter().filter_map(|record| serde_json::from_value::<Record>(record).ok());
+    records.flat_map(|record| record.secrets().cloned().collect::<Vec<_>>()).collect()
+}
+
 impl Record {
+    pub fn secrets(&self) -> impl Iterator<Item = &String> {
+        [&self.token.access_token].into_iter().chain(&self.token.refresh_token).chain(&self.client_secret)
+    }
+
     /// A minute before it expires, or half way through a short life. Never, if it cannot be refreshed.
     pub fn refresh_at(&self) -> Option<i64> {
         let expires_at = self.token.refresh_token.as_ref().and(self.token.expires_at)?;
@@ -67,7 +80,7 @@ impl Record {
     }
 }
 
-/// Its methods block, so call them through [`Store::run`].
+/// Its methods that read or change a login block, so call them through [`Store::run`].
 pub struct Store {
     name: String,
     url: Url,
@@ -82,7 +95,12 @@ struct Disk {
     cipher: Cipher,
     keychain: Keychain,
     login_lock: PathBuf,
+    /// An empty file that says that the user logged out, or cancelled the login.
+    declined: PathBuf,
 }
+
+/// It changes when any process saves or deletes a login.
+pub type Revision = [Option<(SystemTime, u64)>; 2];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -102,6 +120,7 @@ impl Store {
         let disk = options.tokens.clone().map(|storage| Disk {
             cipher: Cipher::new(storage.key_dir.join("mcp-token.key")),
             keychain: Keychain::new(&options.env, storage.dir.join("qwen-rs/keychain").join(&id)),
+            declined: storage.dir.join("qwen-rs/declined-logins").join(&id),
             login_lock: storage.dir.join("qwen-rs/locks").join(id),
             storage,
         });
@@ -123,6 +142,24 @@ impl Store {
     /// Keeps other processes from changing this login until the result is dropped.
     pub fn lock_login(&self) -> Result<Option<File>, Failure> {
         self.disk.as_ref().map(|disk| take_lock(&disk.login_lock)).transpose()
+    }
+
+    pub fn revision(&self) -> Revision {
+        let of = |path: &Path| path.metadata().and_then(|file| Ok((file.modified()?, file.len()))).ok();
+        self.disk.as_ref().map_or([None; 2], |disk| [of(&disk.path(disk.format())), of(&disk.keychain.marker)])
+    }
+
+    pub fn is_declined(&self) -> bool {
+        self.disk.as_ref().is_some_and(|disk| disk.declined.exists())
+    }
+
+    /// If this cannot be noted, the user is only asked once more.
+    pub fn set_declined(&self, is_declined: bool) {
+        match &self.disk {
+            Some(disk) if is_declined => drop(write_private(&disk.declined, "")),
+            Some(disk) => drop(std::fs::remove_file(&disk.declined)),
+            None => {}
+        }
     }
 
     /// A record is ours only if it is bound to our URL, so a token never follows a name to another address.
@@ -189,11 +226,7 @@ impl Disk {
     }
 
     fn path(&self, format: Format) -> PathBuf {
-        self.storage.dir.join(if format == Format::Plain {
-            "mcp-oauth-tokens.json"
-        } else {
-            "mcp-oauth-tokens-v2.json"
-        })
+        self.storage.dir.join(if format == Format::Plain { PLAIN_FILE } else { "mcp-oauth-tokens-v2.json" })
     }
 
     fn read(&self, format: Format) -> Result<Records, Failure> {

@@ -11,7 +11,7 @@ use qwen_core::{CommandInfo, Session};
 use qwen_platform::text::{count, summary};
 
 use super::files::Index;
-use crate::commands::{commands, find_prompt};
+use crate::commands::find_prompt;
 
 const LIMIT: usize = 100;
 /// A server is asked only once the typing pauses.
@@ -67,7 +67,7 @@ fn command_names(typed: &str, session: &Session) -> Vec<Suggestion> {
             .position(|&fits| fits)
     };
     let mut ranked: Vec<_> =
-        commands(session).into_iter().filter_map(|command| Some((rank(&command)?, command))).collect();
+        session.commands().into_iter().filter_map(|command| Some((rank(&command)?, command))).collect();
     ranked.sort_by_key(|(rank, _)| *rank);
     let suggestion = |(_, command): (_, CommandInfo)| {
         let (label, detail) = match &command.prompt {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use qwen_core::settings::Settings;
 use qwen_platform::file::{self, Visibility};
-use qwen_platform::text::decode;
+use qwen_platform::text::{Secrets, decode};
 use serde_json::{Value, json};
 
 const VERSION: u64 = 1;
@@ -40,18 +40,18 @@ impl History {
         })
     }
 
-    /// With no `settings`, which name the secrets to mask, it is remembered only until the exit.
-    pub fn add(&mut self, text: &str, settings: Option<&Settings>) {
+    /// With no `secrets` to mask, it is remembered only until the exit.
+    pub fn add(&mut self, text: &str, secrets: Option<&Secrets>) {
         // A history that cannot be saved is no reason to hold up the prompt.
         let is_saved =
-            self.saves && text.len() <= MAX_ENTRY && settings.is_some_and(|settings| self.save(text, settings).is_ok());
+            self.saves && text.len() <= MAX_ENTRY && secrets.is_some_and(|secrets| self.save(text, secrets).is_ok());
         if (!is_saved || self.entries.is_some()) && self.entries().last().is_none_or(|last| last != text) {
             self.entries().push(text.into());
         }
     }
 
-    fn save(&self, text: &str, settings: &Settings) -> io::Result<()> {
-        let record = json!({"version": VERSION, "project": self.project, "text": settings.mask().mask(text)});
+    fn save(&self, text: &str, secrets: &Secrets) -> io::Result<()> {
+        let record = json!({"version": VERSION, "project": self.project, "text": secrets.mask(text)});
         let _lock = file::lock(&self.path.with_extension("lock"))?;
         let mut log = file::append_private(&self.path)?;
         log.write_all(format!("{record}\n").as_bytes())?;

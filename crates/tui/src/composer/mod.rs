@@ -102,7 +102,7 @@ impl Composer {
     pub fn take(&mut self, session: Option<&Session>) -> String {
         let text = self.text().trim_end().to_owned();
         if !text.is_empty() {
-            self.history.add(&text, session.map(Session::settings).as_deref());
+            self.history.add(&text, session.map(Session::mask).as_ref());
         }
         (self.editor, self.recalled, self.pastes) = Default::default();
         self.set("");

@@ -3,7 +3,7 @@
 use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
 
 use super::table::Table;
-use crate::line::{ACCENT, BOLD, CYAN, DIM, ITALIC, Line, PLAIN, STRIKE, Style, UNDERLINE, line};
+use crate::line::{ACCENT, BOLD, CODE, DIM, ITALIC, Line, PLAIN, STRIKE, Style, UNDERLINE, line};
 
 /// At least this much of an unfinished line is shown, and at most twice as much.
 const PREVIEW_BYTES: usize = 6000;
@@ -161,7 +161,7 @@ pub fn inline(text: &str, base: Style) -> Line {
             }
             Event::InlineHtml(tag) if tag.starts_with("<br") => out.push(" ", style),
             Event::InlineHtml(text) | Event::Html(text) => out.push(&text.replace(PAD, ""), style),
-            Event::Code(code) => out.push(&code.replace(PAD, ""), style | CYAN),
+            Event::Code(code) => out.push(&code.replace(PAD, ""), style | CODE),
             // One word between double underscores is a name, such as `__init__`.
             Event::Start(Tag::Strong) | Event::End(TagEnd::Strong)
                 if source[range.clone()].starts_with("__") && !source[range.clone()].contains(' ') =>

@@ -181,6 +181,24 @@ fn mentions_complete_files_servers_resources_and_templates() {
 }
 
 #[test]
+fn resources_are_filtered_by_uri_name_and_title_in_any_case() {
+    let resource = |uri, name, title| json!({"uri": uri, "name": name, "title": title, "text": ""});
+    let mock = Mock::new()
+        .resource(resource("doc://Walnut", "One", "First"))
+        .resource(resource("doc://b", "Quince", "Second"))
+        .resource(resource("doc://c", "Three", "Papaya"));
+    let (sandbox, _server, _model) = scene(mock, []);
+    let (terminal, uris) = (open(&sandbox, &[]), ["doc://Walnut", "doc://b", "doc://c"]);
+    terminal.press("@demo:");
+    for (typed, wanted) in ["wALNUT", "qUINCE", "pAPAYA"].into_iter().zip(uris) {
+        terminal.until("every resource", |screen| uris.iter().all(|uri| screen.contains(uri)));
+        let is_alone = |screen: &str| uris.iter().all(|&uri| screen.contains(uri) == (uri == wanted));
+        terminal.press(typed).until(wanted, |screen| screen.contains(typed) && is_alone(screen));
+        terminal.press(qwen_testkit::pty::BACKSPACE.repeat(typed.len()));
+    }
+}
+
+#[test]
 fn suggestions_come_when_their_server_does() {
     let (sandbox, _model) = chat([]);
     let server = library().on("initialize", json!({"waitFor": sandbox.path("go")})).stdio(&sandbox);

@@ -25,13 +25,15 @@ fn markdown_looks_the_same_however_it_is_cut_into_pieces() {
 
 #[test]
 fn code_has_colours_unless_no_color_is_set() {
-    let (mut sandbox, _model) = chat([text("```rust\nfn main() {}\n```"), text("```rust\nfn main() {}\n```")]);
+    let (mut sandbox, _model) =
+        chat([text("```rust\nfn main() {}\n```"), text("Run `it`:\n```rust\nfn main() {}\n```")]);
     let terminal = Terminal::open(&sandbox, &["-i", "code"]);
     terminal.until("a coloured keyword", |screen| screen.contains("fn main"));
     qwen_testkit::eventually("a coloured keyword", || terminal.raw().contains("\x1b[35mfn\x1b[m"));
 
     let terminal = Terminal::open(sandbox.set("NO_COLOR", "1"), &["-i", "code"]);
     settled(&terminal, "fn main");
+    has(&terminal.raw(), "\x1b[4mit\x1b[m");
     for colour in 31..=36 {
         lacks(&terminal.raw(), &format!("{colour}m"));
     }

@@ -1,6 +1,8 @@
 //! Discovery, the pill and `/mcp`.
 
-use qwen_testkit::mcp::{Issuer, Mock, follow_redirects};
+use qwen_testkit::Sandbox;
+use qwen_testkit::mcp::{Issuer, Mock, MockServer, follow_redirects, program};
+use qwen_testkit::model::{call, text};
 use qwen_testkit::pty::{DOWN, ENTER, ESC, Terminal};
 use serde_json::json;
 
@@ -112,9 +114,7 @@ fn a_restart_and_a_live_reload_are_shown() {
 #[test]
 fn login_takes_a_pasted_address_or_the_browser_and_logout_forgets_it() {
     let ((sandbox, _model), issuer) = (chat([]), Issuer::default());
-    let server = Mock::new().echo().http_behind(&sandbox, issuer.front());
-    let more = json!({"oauth": {"redirectUri": "http://localhost:0/oauth/callback"}, "discoveryTimeoutMs": 60_000});
-    sandbox.settings(json!({"mcpServers": {"hosted": server.entry_with(more)}}));
+    let _server = behind_login(&sandbox, &issuer);
     let terminal = Terminal::start(&sandbox, &sandbox.binary, &[], (600, 50));
     let address = || {
         let screen = terminal.see("c to copy").screen();
@@ -139,4 +139,91 @@ fn login_takes_a_pasted_address_or_the_browser_and_logout_forgets_it() {
     terminal.see("Logged in to hosted.").see("✓ connected").see_no("c to copy");
     assert_eq!(issuer.grants("authorization_code").len(), 2);
     lacks(&sandbox.read("~/.qwen/qwen-rs/prompt-history.jsonl"), "code=");
+}
+
+#[test]
+fn a_late_servers_tools_are_in_the_next_request() {
+    let (sandbox, model) = chat([text("first answer")]);
+    let late = Mock::new().echo().on("initialize", json!({"waitFor": sandbox.path("go")})).stdio(&sandbox);
+    sandbox.settings(json!({"mcpServers": {"late": late.entry_with(json!({"discoveryTimeoutMs": 600_000}))}}));
+    let terminal = Terminal::open(&sandbox, &[]);
+    settled(terminal.see("0/1 MCP servers ready").enter("one"), "first answer");
+    sandbox.write("go", "");
+    settled(terminal.see_no("servers ready").enter("two"), "● done");
+    lacks(model.request(0).body(), "mcp__late__echo");
+    has(model.request(1).body(), "mcp__late__echo");
+}
+
+#[test]
+fn an_imported_server_starts_at_once() {
+    let (sandbox, _model) = chat([]);
+    let server = Mock::new().echo().stdio(&sandbox);
+    sandbox.write("~/.cursor/mcp.json", json!({"mcpServers": {"theirs": server.entry()}}).to_string());
+    let terminal = open(&sandbox, &[]);
+    settled(terminal.enter("/import-config cursor"), "Imported theirs");
+    terminal.enter("/mcp").see("✓ connected · 1 tool");
+    assert_eq!(server.starts().len(), 1);
+}
+
+/// The server `hosted`, which needs a login.
+fn behind_login(sandbox: &Sandbox, issuer: &Issuer) -> MockServer {
+    let server = Mock::new().echo().http_behind(sandbox, issuer.front());
+    let more = json!({"oauth": {"redirectUri": "http://localhost:0/oauth/callback"}, "discoveryTimeoutMs": 60_000});
+    sandbox.settings(json!({"mcpServers": {"hosted": server.entry_with(more)}}));
+    server
+}
+
+fn log_in_from_a_shell(sandbox: &Sandbox) {
+    sandbox.shell(&format!("BROWSER={:?} qwen mcp login hosted", program(sandbox))).ok();
+}
+
+#[test]
+fn a_cancelled_login_does_not_start_again_by_itself() {
+    let ((sandbox, _model), issuer) = (chat([]), Issuer::default());
+    let _server = behind_login(&sandbox, &issuer);
+    let first = Terminal::open(&sandbox, &[]);
+    first.see("c to copy").press(ESC).see(READY).enter("/mcp").see("it was cancelled");
+    let second = open(&sandbox, &[]);
+    second.enter("/mcp").see("! needs login").press(ENTER).see("1. Log in");
+    assert_eq!(issuer.state().registrations.len(), 1);
+    second.press("1").see("c to copy");
+}
+
+#[test]
+fn a_logout_in_a_shell_reaches_an_open_session_and_the_next() {
+    let echo = || call("mcp__hosted__echo", json!({"text": "hi"}));
+    let ((sandbox, model), issuer) = (chat([echo(), text("first answer"), echo()]), Issuer::default());
+    let server = behind_login(&sandbox, &issuer);
+    log_in_from_a_shell(&sandbox);
+    let terminal = open(&sandbox, &["-y"]);
+    settled(terminal.enter("one"), "first answer");
+    sandbox.run(&["mcp", "logout", "hosted"]).ok();
+    settled(terminal.enter("two"), "● done");
+    has(&model.last().last_result(), "qwen mcp login hosted");
+    open(&sandbox, &[]).enter("/mcp").see("! needs login");
+    assert_eq!((server.calls().len(), issuer.state().registrations.len()), (1, 1));
+
+    // A login that then lapses starts by itself again.
+    log_in_from_a_shell(&sandbox);
+    sandbox.shell("rm ~/.qwen/mcp-oauth-tokens.json").ok();
+    Terminal::open(&sandbox, &[]).see("c to copy");
+}
+
+#[test]
+fn a_token_that_is_pasted_or_printed_is_not_saved() {
+    let ((sandbox, _model), issuer) = (chat([]), Issuer::default());
+    let _server = behind_login(&sandbox, &issuer);
+    log_in_from_a_shell(&sandbox);
+    // The login is of a server that this session does not have.
+    let open_server = Mock::new().echo().http(&sandbox);
+    let command = json!({"headersCommand": "printf 'X-Api-Key: s%s' ecret-from-command"});
+    sandbox.settings(json!({"mcpServers": {"other": open_server.entry_with(command)}}));
+    let terminal = open(&sandbox, &[]);
+    settled(terminal.enter("!grep Token ~/.qwen/mcp-oauth-tokens.json"), "refreshToken");
+    settled(terminal.enter("try secret-access-1 or secret-from-command"), "● done");
+    settled(terminal.enter("/export ~/export.md"), "Saved the conversation");
+    let holding = |word: &str| sandbox.shell(&format!("cd; grep -rlE '{word}' . | sort")).ok().stdout;
+    assert_eq!(holding("secret-(access|refresh|from)"), "./.qwen/mcp-oauth-tokens.json\n");
+    let masked = holding("try ‹secret: an MCP token› or ‹secret");
+    ["/conversations/", "prompt-history", "export.md"].iter().for_each(|place| has(&masked, place));
 }
