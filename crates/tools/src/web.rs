@@ -17,6 +17,8 @@ use crate::{Access, Builtin, Output, Prepared, Workspace, blocking, field, objec
 
 const MAX_BYTES: usize = 10 << 20;
 const MAX_REDIRECTS: usize = 10;
+/// Laying out a row can take 20 KB, so a page with more has each cell on a line of its own.
+const MAX_TABLE_ROWS: usize = 5000;
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 pub const FETCH: Builtin = Builtin {
@@ -106,12 +108,8 @@ async fn read_page(mut response: Response, keep_html: bool) -> Result<Output, St
         let declared = charset(&kind).or_else(|| charset(&head).filter(|_| mime.contains("html")));
         let mut text = declared.unwrap_or(encoding_rs::UTF_8).decode(&body).0.into_owned();
         if mime.contains("html") && !keep_html {
-            // Tables with no heading cell are mostly layout, and read best as running text.
-            let has_data = text.contains("</th>");
-            let config = html2text::config::plain().raw_mode(!has_data).no_link_wrapping().allow_width_overflow();
-            let converted = config.string_from_read(text.as_bytes(), 2000);
-            text =
-                converted.map_err(|error| format!("Cannot turn the page into text: {error}. Set format to html."))?;
+            text = text_of(&text)
+                .map_err(|error| format!("Cannot turn the page into text: {error}. Set format to html."))?;
         }
         if !status.is_success() {
             return Err(format!("{url} answered HTTP {status}. {}", summary(&text, 1000)));
@@ -119,6 +117,19 @@ async fn read_page(mut response: Response, keep_html: bool) -> Result<Output, St
         Ok(Output::text(if is_cut { text + "\n[The page is cut at 10 MiB.]" } else { text }))
     })
     .await
+}
+
+fn text_of(html: &str) -> Result<String, html2text::Error> {
+    let config = html2text::config::plain().no_link_wrapping().allow_width_overflow();
+    // Tables with no heading cell are mostly layout, and read best as running text.
+    if !html.contains("</th>") || html.matches("<tr").count() > MAX_TABLE_ROWS {
+        return config.raw_mode(true).string_from_read(html.as_bytes(), 2000);
+    }
+    let text = config.min_wrap_width(40).string_from_read(html.as_bytes(), 2000)?;
+    // Rules and padding would only cost tokens.
+    let is_rule = |line: &&str| line.contains('─') && line.chars().all(|c| "─┬┼┴│ ".contains(c));
+    let row = |line: &str| line.split('│').map(str::trim_end).collect::<Vec<_>>().join("│") + "\n";
+    Ok(text.lines().filter(|line| !is_rule(line)).map(row).collect())
 }
 
 /// From a `Content-Type` header or a `<meta>` tag.

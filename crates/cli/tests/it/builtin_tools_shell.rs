@@ -129,7 +129,7 @@ fn a_page_comes_as_text_and_a_redirect_to_another_site_is_only_reported() {
     let urls = ["moved", "table", "away", "loop", "gone"].map(|path| format!("{site}/{path}"));
     let [page, table, away, circle, gone] = results(&mut sandbox!(), urls.map(fetch));
     assert_eq!(page, "# 你好\n");
-    assert!(["你 n\n", "c  3\n"].iter().all(|row| table.contains(row)), "{table}");
+    assert_eq!(table, "你│n\nb│\nc│3\n");
     says(&away, &format!("redirects to another site: {other}"));
     assert!(!visited.load(Ordering::SeqCst));
     says(&circle, "more than 10 times");
