@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use serde_json::{Map, Value, json};
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::connection::{Connection, Extras};
 use crate::decode::{self, items, take};
@@ -20,6 +20,8 @@ use crate::{Error, Progress, Server, Tool, serve};
 
 const MAX_ROUNDS: u32 = 100;
 const MAX_INPUTS_PER_ROUND: usize = 32;
+/// The filesystem server checks its roots in the background and refuses every path until then. Nothing says when it is done.
+const ROOTS_SETTLE: Duration = Duration::from_millis(100);
 const HEADER_MISMATCH: i64 = -32020;
 const URL_ELICITATION_REQUIRED: i64 = -32042;
 
@@ -36,6 +38,10 @@ impl Supervisor {
         let (mut retries, mut may_replay) = (2, true);
         loop {
             let connection = self.connection().await?;
+            let roots_apply = crate::lock(&self.context.roots_given).map(|given| given + ROOTS_SETTLE);
+            if let Some(then) = roots_apply.filter(|&then| then > Instant::now()) {
+                sleep_until(then).await;
+            }
             let mut server = self.view();
             let name = params["name"].as_str().filter(|_| method == CALL_TOOL).map(str::to_owned);
             if name.as_ref().is_some_and(|name| server.tool(name).is_none()) {

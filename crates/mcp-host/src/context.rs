@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{oneshot, watch};
+use tokio::time::Instant;
 
 use crate::busy::Busy;
 use crate::listing::Kind;
@@ -35,6 +36,8 @@ pub struct Context {
     /// Processes of this server that have not ended yet.
     pub processes: Busy,
     pub changes: watch::Sender<Changes>,
+    /// When the server was first told the roots, since it last started.
+    pub roots_given: Mutex<Option<Instant>>,
     warnings: Mutex<Vec<String>>,
 }
 
@@ -59,6 +62,7 @@ impl Context {
             paused: Busy::default(),
             processes,
             changes: watch::Sender::default(),
+            roots_given: Mutex::default(),
             warnings: Mutex::default(),
         }
     }

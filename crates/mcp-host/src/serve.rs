@@ -31,6 +31,7 @@ pub async fn answer(context: &Context, method: &str, params: Value) -> Result<Va
     match method {
         "ping" => Ok(json!({})),
         "roots/list" => {
+            crate::lock(&context.roots_given).get_or_insert_with(tokio::time::Instant::now);
             let root = |path: &std::path::PathBuf| {
                 let name = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy();
                 Some(json!({ "uri": Url::from_file_path(path).ok()?, "name": name }))

@@ -264,6 +264,7 @@ impl Supervisor {
         // Its predecessor may still hold a port or a lock.
         self.context.processes.idle().await;
         self.has_served.store(false, Ordering::Relaxed);
+        *crate::lock(&self.context.roots_given) = None;
         let born = Instant::now();
         let end = self.session(record.is_fragile).await;
         self.context.drop_changes();
