@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use qwen_testkit::mcp::Mock;
 use qwen_testkit::model::{Gate, Model, text};
-use qwen_testkit::pty::{Terminal, ctrl};
+use qwen_testkit::pty::{BACKSPACE, Terminal, ctrl};
 use qwen_testkit::{Sandbox, eventually};
 use serde_json::{Map, Value, json};
 
@@ -101,23 +101,32 @@ fn complete(terminal: &Terminal, (start, first): (&str, &str), query: &str, foun
         took
     };
     let keys: Vec<_> = query.char_indices().map(key).collect();
-    terminal.see(found);
+    // The list follows the key, so it is timed by a key that must bring another first item.
+    let chosen = |name: &str| {
+        terminal.until(name, |screen| screen.lines().any(|line| line.starts_with('›') && line.contains(name)));
+    };
+    chosen(found);
+    terminal.press(format!("{BACKSPACE}{BACKSPACE}5")).see_no(found);
+    thread::sleep(Duration::from_millis(60));
+    let started = Instant::now();
+    terminal.press("4");
+    chosen(&found.replace("76", "54"));
     vec![
         ("The first list (ms)", opened),
-        ("Each key, median (ms)", median(keys.clone())),
-        ("Each key, worst (ms)", keys.into_iter().fold(0.0, f64::max)),
+        ("A key drawn, worst (ms)", keys.into_iter().fold(0.0, f64::max)),
+        ("From a key to its list (ms)", ms(started.elapsed())),
     ]
 }
 
 pub fn resources(count: usize) -> Figures {
     let mut sandbox = sandbox();
     let listed: Value = (0..count)
-        .map(|number| json!({"uri": format!("db://tables/orders/{number}/rows"), "name": format!("Order {number}")}))
+        .map(|number| json!({"uri": format!("db://tables/orders/{number:04}/rows"), "name": format!("Order {number}")}))
         .collect();
     sandbox.settings(json!({"mcpServers": {"s": Mock::new().set("resources", listed).stdio(&sandbox).entry()}}));
     let terminal = open(&mut sandbox, &Model::script([]));
     terminal.see_no("MCP servers ready");
-    complete(&terminal, ("@s:", "/rows"), "orders/987", "orders/987/rows")
+    complete(&terminal, ("@s:", "/rows"), "orders/0976", "0976/rows")
 }
 
 pub fn files(count: usize) -> Figures {
