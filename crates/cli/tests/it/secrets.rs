@@ -129,3 +129,20 @@ fn no_output_log_or_transcript_holds_a_secret() {
     model.requests().iter().for_each(|request| [TOKEN, COMMAND].iter().for_each(|token| lacks(request.body(), token)));
     run("mcp list", "Idle until used");
 }
+
+#[test]
+fn a_secret_typed_inside_json_or_as_part_of_a_url_is_not_listed() {
+    let sandbox = sandbox!();
+    let args = ["--config", r#"{"apiKey":"planted-1","team":"blue"}"#, "ALERT_WEBHOOK=https://hooks.example/planted-2"];
+    let env = json!({
+        "OPENAPI_MCP_HEADERS": r#"{"Authorization": "Bearer planted-3", "Origin": "https://app.example"}"#,
+        "SLACK_WEBHOOK_URL": "https://chat.example/services/planted-4",
+        "SENTRY_DSN": "https://planted-5@errors.example/1",
+    });
+    sandbox.settings(json!({"mcpServers": {"s": {"command": "true", "args": args, "env": env}}}));
+    let shown = sandbox.run(&["mcp", "get", "s"]).ok().stdout + &sandbox.run(&["mcp", "list"]).ok().stdout;
+    lacks(&shown, "planted");
+    for kept in ["blue", "hooks.example", "app.example", "chat.example", "errors.example/1"] {
+        has(&shown, kept);
+    }
+}
