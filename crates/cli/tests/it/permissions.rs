@@ -279,11 +279,24 @@ fn path_rules_have_four_anchors_and_hold_for_the_shell() {
         shell("cat deep/a.key"),
         shell("echo > vendor/x"),
         shell("rm vendor/x"),
+        shell("cat \"$HOME/h/x\""),
+        shell("cd ${HOME} && cat h/x"),
+        shell("cd top && cat a.md"),
+        shell("cd vendor && rm x"),
+        shell("(cd top; ls); cd -P vendor; echo > x"),
+        shell("cd top && cd ../vendor && touch x"),
     ];
     check(
         &mut sandbox,
         &rules,
-        &[read("top/deep/a.md"), read("sub/here"), read("vendor/x"), shell("cat vendor/x")],
+        &[
+            read("top/deep/a.md"),
+            read("sub/here"),
+            read("vendor/x"),
+            shell("cat vendor/x"),
+            shell("cd vendor && cat x"),
+            shell("cd sub && touch x"),
+        ],
         &no,
     );
 }

@@ -230,8 +230,10 @@ impl Policy {
             Need::Shell { .. } if rule.names(SHELL) => suspects.iter().any(|words| rule.covers_command(words)),
             // A path rule also holds for the files that a command names.
             Need::Shell { directory, .. } => {
+                let folders = line.folders(directory, &self.paths.home);
                 let names_file = |word: &String| {
-                    rule.covers_path(&file::resolve(&directory.join(file::expand_home(word, &self.paths.home))))
+                    let path = shell::path_of(word, &self.paths.home);
+                    folders.iter().any(|folder| rule.covers_path(&file::resolve(&folder.join(&path))))
                 };
                 let touches =
                     |words: &&Vec<String>| rule.names("read_file") || WRITING_COMMANDS.contains(&words[0].as_str());

@@ -1,6 +1,9 @@
 //! What a shell line would run, as far as that can be told without running it.
 
+use std::path::{Path, PathBuf};
+
 use brush_parser::{Token, TokenizerOptions, uncached_tokenize_str};
+use qwen_platform::file;
 
 /// Past these, a line is not parsed and simply asks. The tokenizer recurses on each substitution.
 const MAX_BYTES: usize = 64 << 10;
@@ -92,6 +95,20 @@ impl ShellLine {
         suspects
     }
 
+    /// Every folder that the line might be in when it names a file, erring towards too many.
+    pub fn folders(&self, start: &Path, home: &Path) -> Vec<PathBuf> {
+        const MAX_MOVES: usize = 16;
+        let moves = self.commands.iter().filter(|words| ["cd", "pushd"].contains(&words[0].as_str()));
+        let mut folders = vec![start.to_owned()];
+        for words in moves.take(MAX_MOVES) {
+            let to = words[1..].last().map_or_else(|| home.to_owned(), |word| path_of(word, home));
+            // An earlier move may have ended with its subshell.
+            folders.extend([start.join(&to), folders[folders.len() - 1].join(&to)]);
+        }
+        folders.dedup();
+        folders
+    }
+
     /// Rules that would allow this line and others like it. There are none for a line that we do not understand.
     pub fn rules(&self) -> Vec<String> {
         const WITH_SUBCOMMANDS: &[&str] = &[
@@ -116,6 +133,11 @@ impl ShellLine {
         rules.dedup();
         rules
     }
+}
+
+/// `word` as a path, with the home folder put in however it is spelt.
+pub fn path_of(word: &str, home: &Path) -> PathBuf {
+    file::expand_home(&word.replace("${HOME}", "~").replace("$HOME", "~"), home)
 }
 
 /// `rm` for `/bin/rm`.
