@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::briefing::Briefing;
 use crate::history::{self, History};
-use crate::prompt::reminder;
+use crate::prompt::{note_of, reminder};
 use crate::shared::{Shared, Waiting, lock};
 use crate::{Event, Input, Options, Resume, Stop, ToolOutcome, ToolStatus, commands, mentions, tools};
 
@@ -23,8 +23,6 @@ pub struct Agent {
     pub briefing: Option<Briefing>,
     /// What the model has said so far of the reply that it is writing.
     pub unfinished_reply: String,
-    /// Whether the model was last told that it is in plan mode.
-    pub told_to_plan: bool,
     pub started: Instant,
     /// The reload after which the history was last told of the secrets.
     secrets_as_of: u64,
@@ -37,7 +35,6 @@ impl Agent {
             history,
             briefing: None,
             unfinished_reply: String::new(),
-            told_to_plan: false,
             started: Instant::now(),
             secrets_as_of: 0,
         }
@@ -162,7 +159,8 @@ impl Agent {
         let options = Options { resume, record: self.shared.options.record, ..Options::default() };
         let mut notices = Vec::new();
         self.history = History::start(&self.shared.settings(), &options, &mut notices).map_err(Stop::failed)?;
-        self.start_over();
+        self.briefing = None;
+        self.shared.workspace.forget_reads();
         self.shared.state.send_modify(|state| state.id.clone_from(&self.history.id));
         let replay = if self.shared.options.interactive {
             history::replay(self.history.messages(), &self.shared.mask())
@@ -175,20 +173,17 @@ impl Agent {
         Ok(())
     }
 
-    /// Forgets what the model was told, since the messages that told it are gone.
-    pub fn start_over(&mut self) {
-        self.briefing = None;
-        self.told_to_plan = false;
-    }
-
-    /// A note for the model if it has entered or left plan mode.
-    pub fn mode_note(&mut self) -> Option<&'static str> {
-        let planning = self.shared.mode() == Mode::Plan;
-        (std::mem::replace(&mut self.told_to_plan, planning) != planning).then_some(if planning {
-            "Plan mode is on: only read, change nothing, and answer with a plan for the user to approve."
-        } else {
-            "Plan mode is off: you may now make changes."
-        })
+    /// A note for the model if the conversation, which may be a resumed one, last told it of another mode.
+    pub fn mode_note(&self) -> Option<&'static str> {
+        const OFF: &str = "Plan mode is off: you may now make changes.";
+        const ON: &str = "Plan mode is on: only read, change nothing, and answer with a plan for the user to approve.";
+        let told = self.history.messages().iter().rev().find_map(|message| match message {
+            Message::User { parts } => {
+                note_of(parts.first()?.as_text()?).map(str::trim).filter(|note| [ON, OFF].contains(note))
+            }
+            _ => None,
+        });
+        Some(if self.shared.mode() == Mode::Plan { ON } else { OFF }).filter(|&due| due != told.unwrap_or(OFF))
     }
 
     pub fn context_used(&self) -> u64 {

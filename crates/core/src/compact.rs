@@ -53,7 +53,7 @@ impl Agent {
         let compacted = [opening].into_iter().chain(messages[split..].iter().cloned()).collect();
         let warning = self.history.replace(compacted);
         let after = self.context_used();
-        self.start_over();
+        self.briefing = None;
         for notice in
             warning.into_iter().chain([format!("compacted the conversation from about {before} to {after} tokens")])
         {

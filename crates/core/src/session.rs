@@ -68,7 +68,7 @@ impl Session {
                 settings: Arc::new(settings),
                 policy: Arc::new(policy),
                 model,
-                model_picked: false,
+                keeps_model: false,
                 granted: Vec::new(),
                 hosted: Vec::new(),
                 toolbox: None,

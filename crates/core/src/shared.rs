@@ -36,8 +36,8 @@ pub struct Config {
     pub policy: Arc<Policy>,
     /// Or what to do to have one.
     pub model: Result<Model, String>,
-    /// Whether the model was picked in this session, and so stands above the settings.
-    pub model_picked: bool,
+    /// Whether the model's name stands above that in the settings.
+    pub keeps_model: bool,
     /// Rules that the user allowed in this session and that could not be saved.
     pub granted: Vec<String>,
     /// Servers that the front end hosts.
@@ -118,7 +118,7 @@ impl Shared {
         let settings = self.settings();
         let model = Model::new(settings.model(Some(name)).map_err(|error| error.to_string())?, settings.http.clone());
         let mut config = lock(&self.config);
-        (config.model, config.model_picked) = (Ok(model), true);
+        (config.model, config.keeps_model) = (Ok(model), true);
         self.publish_model(&config);
         Ok(())
     }
@@ -141,9 +141,10 @@ impl Shared {
         change(&mut invocation);
         let settings = Settings::load(invocation).map_err(|error| error.to_string())?;
         config.policy = Arc::new(Policy::new(&settings, &self.options, &config.granted)?);
-        // A running conversation keeps its model when another terminal picks a different one.
         let current = config.model.as_ref().ok().map(|model| model.config().clone());
-        let kept = current.as_ref().filter(|_| config.model_picked).map(|model| model.model.as_str());
+        // A running conversation keeps its model when another terminal picks a different one.
+        config.keeps_model |= current.is_some() && settings.values.model.name != config.settings.values.model.name;
+        let kept = current.as_ref().filter(|_| config.keeps_model).map(|model| model.model.as_str());
         if let (None, Ok(model)) = (&self.options.model, settings.model(kept))
             && Some(&model) != current.as_ref()
         {

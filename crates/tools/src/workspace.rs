@@ -77,6 +77,11 @@ impl Workspace {
         self.editor.get_or_init(|| editor);
     }
 
+    /// For a new conversation, which has read nothing.
+    pub fn forget_reads(&self) {
+        lock(&self.stamps).clear();
+    }
+
     /// A file's content or a folder's listing, for a path that the user named. What is shown counts as read.
     pub async fn read_for_mention(self: &Arc<Self>, path: &Path) -> Result<Vec<Part>, String> {
         let path = file::resolve(&self.cwd.join(path));

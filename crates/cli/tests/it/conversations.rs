@@ -341,3 +341,43 @@ fn a_conversation_is_listed_by_its_first_prompt_even_after_a_command_of_the_user
     sandbox.run(&["-c", "the prompt"]).ok();
     sandbox.run(&["-p", "x", "-r"]).warns("s  the prompt");
 }
+
+#[test]
+fn a_resumed_plan_is_told_once_that_plan_mode_has_ended() {
+    let (sandbox, model) = echoing();
+    let notes = |state: &str| model.last().body().matches(&format!("Plan mode is {state}")).count();
+    for (mode, expected) in
+        [("plan", (1, 0)), ("yolo", (1, 1)), ("default", (1, 1)), ("plan", (2, 1)), ("plan", (2, 1))]
+    {
+        sandbox.run(&["go", "--continue", "--approval-mode", mode]).ok();
+        assert_eq!((notes("on"), notes("off")), expected, "{mode}");
+    }
+}
+
+#[test]
+fn a_new_conversation_cannot_replace_a_file_that_only_the_last_one_read() {
+    let mut sandbox = sandbox!();
+    sandbox.write("notes.md", "precious");
+    let write = call("write_file", json!({"file_path": "notes.md", "content": "new"}));
+    let model = script(&mut sandbox, [call("read_file", json!({"file_path": "notes.md"})), text("read"), write]);
+    let mut peer = Peer::driving(&sandbox, &["-y"]);
+    for prompt in ["read it", "/clear", "start some notes"] {
+        peer.turn(prompt);
+    }
+    has(&model.last().last_result(), "you have not read it");
+    assert_eq!(std::fs::read_to_string(sandbox.path("notes.md")).unwrap(), "precious");
+}
+
+#[test]
+fn a_running_conversation_keeps_its_model_when_another_terminal_picks_one() {
+    let (sandbox, model) = echoing();
+    sandbox.settings(json!({"model": {"name": "first"}}));
+    let mut peer = Peer::driving(&sandbox, &[]);
+    peer.turn("one");
+    sandbox.settings(json!({"model": {"name": "second"}}));
+    // This command reads the settings again.
+    for prompt in ["/permissions", "/permissions", "two"] {
+        peer.turn(prompt);
+    }
+    assert_eq!(model.last().json["model"], "first");
+}
