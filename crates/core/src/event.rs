@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use qwen_llm::{Part, Reply, Usage};
 use qwen_settings::{Mode, Scope};
-use qwen_tools::{Display, FileChange};
+use qwen_tools::{Display, FileChange, ToolKind};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
@@ -93,17 +93,6 @@ pub struct ToolUse {
     /// One line that says what it works on.
     pub title: String,
     pub path: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ToolKind {
-    Read,
-    Search,
-    Edit,
-    Execute,
-    Fetch,
-    Mcp { server: String, tool: String },
-    Other,
 }
 
 #[derive(Clone, Debug)]

@@ -27,10 +27,10 @@ pub use qwen_tools as builtin;
 
 pub use commands::CommandInfo;
 pub use event::{
-    Approval, Decision, Event, Input, Progress, Question, Sampling, State, Stop, ToolKind, ToolOutcome, ToolStatus,
-    ToolUse,
+    Approval, Decision, Event, Input, Progress, Question, Sampling, State, Stop, ToolOutcome, ToolStatus, ToolUse,
 };
 pub use options::{Options, Resume};
+pub use qwen_tools::ToolKind;
 pub use session::{Session, StartError};
 pub use store::Saved;
 pub use tools::{McpTool, Toolbox, context_cost, real_call};

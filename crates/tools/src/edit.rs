@@ -9,13 +9,16 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::workspace::Knowledge;
-use crate::{Access, Builtin, Display, FileChange, Output, Prepared, Workspace, blocking, field, object, parse, read};
+use crate::{
+    Access, Builtin, Display, FileChange, Output, Prepared, ToolKind, Workspace, blocking, field, object, parse, read,
+};
 
 const BOM: char = '\u{feff}';
 const MAX_RESULT_BYTES: usize = 256 << 20;
 
 pub const WRITE: Builtin = Builtin {
     name: "write_file",
+    kind: ToolKind::Edit,
     description: "Create a file, with its folders, or replace one that you have read. For part of a file, use edit.",
     schema: || {
         object(&["file_path", "content"], json!({"file_path": field("string", ""), "content": field("string", "")}))
@@ -33,6 +36,7 @@ pub const WRITE: Builtin = Builtin {
 
 pub const EDIT: Builtin = Builtin {
     name: "edit",
+    kind: ToolKind::Edit,
     description: "Replace text in a file. old_string must match exactly, indentation included, and only once.",
     schema: || {
         let properties = json!({

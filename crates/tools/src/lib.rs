@@ -37,6 +37,7 @@ pub const PAGE_BYTES: usize = 25_000;
 
 pub struct Builtin {
     pub name: &'static str,
+    pub kind: ToolKind,
     pub description: &'static str,
     pub schema: fn() -> Value,
     /// Has no side effect, and reveals no file's content.
@@ -44,9 +45,30 @@ pub struct Builtin {
 }
 
 impl Builtin {
+    pub fn find(name: &str) -> Option<&'static Self> {
+        BUILTINS.iter().find(|builtin| builtin.name == name)
+    }
+
+    /// Whether `name` is a tool that reads or searches files. Those page their own output.
+    pub fn is_reader(name: &str) -> bool {
+        Self::find(name).is_some_and(|builtin| matches!(builtin.kind, ToolKind::Read | ToolKind::Search))
+    }
+
     pub fn spec(&self) -> ToolSpec {
         ToolSpec { name: self.name.into(), description: self.description.into(), schema: (self.schema)() }
     }
+}
+
+/// What sort of tool a call is to. It settles how the call is shown, which rules name it, and whether it runs alone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ToolKind {
+    Read,
+    Search,
+    Edit,
+    Execute,
+    Fetch,
+    Mcp { server: String, tool: String },
+    Other,
 }
 
 /// What a call would touch. Paths are absolute, with symlinks resolved.

@@ -10,12 +10,13 @@ use qwen_platform::text::{count, decode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Access, Builtin, Output, Prepared, Workspace, field, object, parse};
+use crate::{Access, Builtin, Output, Prepared, ToolKind, Workspace, field, object, parse};
 
 const MAX_MEDIA_BYTES: usize = 32 << 20;
 
 pub const READ: Builtin = Builtin {
     name: "read_file",
+    kind: ToolKind::Read,
     description: "Read a text file, image or PDF. Long text comes in pages; each says how to get the next.",
     schema: || {
         let properties = json!({

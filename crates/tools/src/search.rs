@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::workspace::IGNORE_FILE;
-use crate::{Access, Builtin, Context, Output, Prepared, Workspace, blocking, field, object, parse};
+use crate::{Access, Builtin, Context, Output, Prepared, ToolKind, Workspace, blocking, field, object, parse};
 
 const MAX_RESULTS: usize = 1000;
 const DEFAULT_MATCHES: usize = 200;
@@ -24,6 +24,7 @@ const MAX_LINE_BYTES: usize = 256 << 20;
 
 pub const GLOB: Builtin = Builtin {
     name: "glob",
+    kind: ToolKind::Search,
     description: "Find files by name. Skips what .gitignore names.",
     schema: || {
         let properties = json!({"pattern": field("string", "Such as src/**/*.{ts,js}"), "path": field("string", "Folder to search")});
@@ -34,6 +35,7 @@ pub const GLOB: Builtin = Builtin {
 
 pub const GREP: Builtin = Builtin {
     name: "grep_search",
+    kind: ToolKind::Search,
     description: "Search the text of files, giving path:line:text. Skips what .gitignore names. Use this, not grep in a shell.",
     schema: || {
         let properties = json!({
@@ -49,6 +51,7 @@ pub const GREP: Builtin = Builtin {
 
 pub const LIST: Builtin = Builtin {
     name: "list_directory",
+    kind: ToolKind::Read,
     description: "List a folder. Names of folders end in /.",
     schema: || {
         let properties = json!({

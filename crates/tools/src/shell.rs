@@ -16,7 +16,9 @@ use tokio::io::AsyncRead;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::io::ReaderStream;
 
-use crate::{Access, Builtin, Context, Output, Prepared, Workspace, create_output_file, field, object, parse};
+use crate::{
+    Access, Builtin, Context, Output, Prepared, ToolKind, Workspace, create_output_file, field, object, parse,
+};
 
 const DEFAULT_TIMEOUT_MS: u64 = 120_000;
 /// Of a longer output, this much of the start and of the end are kept.
@@ -26,6 +28,7 @@ const MAX_JOB_BYTES: usize = 200 << 20;
 
 pub const RUN: Builtin = Builtin {
     name: "run_shell_command",
+    kind: ToolKind::Execute,
     description: "Run a command in a new shell (bash; cmd on Windows) with no input. Whatever it leaves running is \
                   ended, so set is_background for servers and watchers.",
     schema: || {

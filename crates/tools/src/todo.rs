@@ -4,7 +4,7 @@ use qwen_platform::text::count;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{Access, Builtin, Display, Output, Prepared, field, object, parse};
+use crate::{Access, Builtin, Display, Output, Prepared, ToolKind, field, object, parse};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Todo {
@@ -24,6 +24,7 @@ pub enum TodoStatus {
 
 pub const WRITE: Builtin = Builtin {
     name: "todo_write",
+    kind: ToolKind::Other,
     description: "Show the user your plan for a task of several steps. Send the whole list each time it changes.",
     schema: || {
         let status = json!({"type": "string", "enum": ["pending", "in_progress", "completed"]});

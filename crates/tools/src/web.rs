@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{Access, Builtin, Output, Prepared, Workspace, blocking, field, object, parse, read};
+use crate::{Access, Builtin, Output, Prepared, ToolKind, Workspace, blocking, field, object, parse, read};
 
 const MAX_BYTES: usize = 10 << 20;
 const MAX_REDIRECTS: usize = 10;
@@ -23,6 +23,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 pub const FETCH: Builtin = Builtin {
     name: "web_fetch",
+    kind: ToolKind::Fetch,
     description: "Get a web page as text.",
     schema: || {
         let properties = json!({

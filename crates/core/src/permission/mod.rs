@@ -11,7 +11,7 @@ use qwen_settings::{Mode, Paths, Settings};
 use url::Url;
 
 use self::rule::split_list;
-pub use self::rule::{READERS, Rule, SHELL};
+pub use self::rule::{Rule, SHELL};
 use self::shell::ShellLine;
 use crate::{McpTool, Options};
 

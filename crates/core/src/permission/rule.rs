@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use qwen_platform::file;
 use qwen_settings::Paths;
+use qwen_tools::{Builtin, ToolKind};
 use url::Url;
 use wildmatch::WildMatchPattern;
 
 /// Only `*` is special, since `?` is common in commands.
 type Wildcard = WildMatchPattern<'*', '\0'>;
 
-pub const READERS: &[&str] = &["read_file", "glob", "grep_search", "list_directory"];
-pub const WRITERS: &[&str] = &["edit", "write_file"];
 pub const SHELL: &str = "run_shell_command";
 
 #[derive(Clone)]
@@ -39,13 +38,13 @@ impl Rule {
             None => (text.trim(), ""),
         };
         let name = canonical(name);
-        let specifier = match name {
+        let specifier = match Builtin::find(name).map(|builtin| &builtin.kind) {
             _ if ["", "*", "domain:*"].contains(&inside) => None,
             // `git:*` is how Claude Code writes `git *`.
-            SHELL => {
+            Some(ToolKind::Execute) => {
                 Some(Specifier::Command(inside.strip_suffix(":*").map_or(inside.into(), |start| format!("{start} *"))))
             }
-            "web_fetch" => {
+            Some(ToolKind::Fetch) => {
                 let address = inside.split_once("://").map_or(inside.trim_start_matches("domain:"), |(_, rest)| rest);
                 let url = Url::parse(&format!("http://{}", address.trim().trim_start_matches("*."))).ok();
                 let url = url.filter(|url| url.path() == "/" && url.port().is_none() && !url.as_str().contains('*'));
@@ -54,7 +53,7 @@ impl Rule {
                     host.ok_or_else(|| invalid("give only a host, as in WebFetch(example.com)"))?.into(),
                 ))
             }
-            _ if READERS.contains(&name) || WRITERS.contains(&name) => {
+            Some(ToolKind::Read | ToolKind::Search | ToolKind::Edit) => {
                 Some(Specifier::Path(path_globs(inside, paths).map_err(|error| invalid(&error.kind().to_string()))?))
             }
             _ if name.starts_with("mcp__") => return Err(invalid("a rule for MCP tools takes nothing in brackets")),
@@ -68,8 +67,8 @@ impl Rule {
     pub fn names(&self, tool: &str) -> bool {
         let for_kind = self.specifier.is_some() || self.text.starts_with(char::is_uppercase);
         match self.name.as_str() {
-            "read_file" if for_kind => READERS.contains(&tool),
-            "edit" if for_kind => WRITERS.contains(&tool),
+            "read_file" if for_kind => Builtin::is_reader(tool),
+            "edit" if for_kind => Builtin::find(tool).is_some_and(|builtin| builtin.kind == ToolKind::Edit),
             name => name == tool || name == "*",
         }
     }

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use qwen_llm::{Part, ToolCall};
 use qwen_mcp_host::ToolResult;
 use qwen_platform::text::ends;
-use qwen_tools::{Access, BUILTINS, Context, Display, Prepared};
+use qwen_tools::{Access, Builtin, Context, Display, Prepared};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use super::accepted::Definition;
 use super::own::{self, Own};
 use super::toolbox::McpTool;
-use super::{Toolbox, real_call, results};
-use crate::permission::{Need, READERS, SHELL, Verdict};
+use super::{Toolbox, kind_of, real_call, results};
+use crate::permission::{Need, SHELL, Verdict};
 use crate::shared::{Shared, lock};
 use crate::{Approval, Decision, Event, Progress, Question, Stop, ToolKind, ToolOutcome, ToolStatus, ToolUse};
 
@@ -74,16 +74,14 @@ impl<'a> Caller<'a> {
     /// Whether the call may run beside others. A server that lies here harms only its own calls.
     pub fn only_reads(&self, call: &ToolCall) -> bool {
         let name = real_call(call).0;
-        READERS.contains(&name)
-            || name == "web_fetch"
-            || own::find(name).is_some_and(|own| own.only_reads)
+        matches!(kind_of(name), ToolKind::Read | ToolKind::Search | ToolKind::Fetch)
             || self.toolbox.find(name).is_some_and(|mcp| mcp.tool.read_only)
     }
 
     pub async fn call(&self, call: &ToolCall) -> Result<ToolOutcome, Stop> {
         let (mut outcome, _) = self.run(call, None).await?;
         // Readers page their own output, and must be able to show a saved result.
-        if !READERS.contains(&outcome.call.name.as_str()) {
+        if !Builtin::is_reader(&outcome.call.name) {
             outcome.parts = self.bound(outcome.parts).await;
         }
         self.finish(&outcome).await;
@@ -147,19 +145,12 @@ impl<'a> Caller<'a> {
     }
 
     pub async fn bound(&self, parts: Vec<Part>) -> Vec<Part> {
-        self.bound_to(parts, self.result_limit() as u64).await
+        results::bounded(parts, self.result_limit(), self.shared).await
     }
 
     /// What the user asked for may take half the window.
     pub async fn bound_for_user(&self, parts: Vec<Part>) -> Vec<Part> {
-        self.bound_to(
-            parts,
-            self.shared.model().map_or(MAX_RESULT_BYTES, |model| model.context_window().saturating_mul(2)),
-        )
-        .await
-    }
-
-    async fn bound_to(&self, parts: Vec<Part>, limit: u64) -> Vec<Part> {
+        let limit = self.shared.model().map_or(MAX_RESULT_BYTES, |model| model.context_window().saturating_mul(2));
         results::bounded(parts, limit as usize, self.shared).await
     }
 
@@ -180,8 +171,7 @@ impl<'a> Caller<'a> {
             check(call, &|| (own.schema)(options))?;
             return Ok(Ready::Own(own));
         }
-        let builtin =
-            BUILTINS.iter().find(|builtin| builtin.name == call.name && toolbox.policy.offers_builtin(builtin.name));
+        let builtin = Builtin::find(&call.name).filter(|builtin| toolbox.policy.offers_builtin(builtin.name));
         let builtin = builtin.ok_or_else(|| self.unknown_tool(call))?;
         check(call, &builtin.schema)?;
         let prepared = (builtin.prepare)(&self.shared.workspace, call.arguments.clone())?;
@@ -349,7 +339,7 @@ impl<'a> Caller<'a> {
 pub async fn run_for_user(shared: &Shared, command: &str) -> ToolOutcome {
     let caller = Caller::new(shared);
     let call = caller.start(own_call(SHELL, json!({"command": command}))).await;
-    let shell = BUILTINS.iter().find(|builtin| builtin.name == SHELL).ok_or_else(String::new);
+    let shell = Builtin::find(SHELL).ok_or_else(String::new);
     let product = match shell.and_then(|shell| (shell.prepare)(&shared.workspace, call.arguments.clone())) {
         Ok(prepared) => Ok(caller.run_builtin(prepared, &call).await),
         Err(reason) => Err(reason.into()),

@@ -14,6 +14,7 @@ mod validate;
 
 use qwen_llm::ToolCall;
 use qwen_platform::text::summary;
+use qwen_tools::Builtin;
 use serde_json::{Value, json};
 
 pub use self::call::{Caller, run_for_user};
@@ -47,6 +48,12 @@ pub fn real_call(call: &ToolCall) -> (&str, Value) {
     (name.trim(), arguments)
 }
 
+/// The kind of one of our own tools.
+fn kind_of(name: &str) -> ToolKind {
+    let own = || own::find(name).map(|own| own.kind.clone());
+    Builtin::find(name).map(|builtin| builtin.kind.clone()).or_else(own).unwrap_or(ToolKind::Other)
+}
+
 impl ToolUse {
     /// How a call is shown, as far as its name and arguments tell.
     pub(crate) fn new(call: &ToolCall, parent: Option<&str>, toolbox: Option<&Toolbox>) -> Self {
@@ -55,15 +62,8 @@ impl ToolUse {
         let names = mcp
             .map(|mcp| (mcp.server.name(), mcp.tool.name.as_str()))
             .or_else(|| name.strip_prefix("mcp__")?.split_once("__"));
-        let kind = match (names, name) {
-            (Some((server, tool)), _) => ToolKind::Mcp { server: server.into(), tool: tool.into() },
-            (_, "read_file" | "list_directory" | "read_mcp_resource" | "list_mcp_resources") => ToolKind::Read,
-            (_, "glob" | "grep_search" | "tool_search") => ToolKind::Search,
-            (_, "edit" | "write_file") => ToolKind::Edit,
-            (_, "run_shell_command" | "run_code") => ToolKind::Execute,
-            (_, "web_fetch") => ToolKind::Fetch,
-            _ => ToolKind::Other,
-        };
+        let kind = names
+            .map_or_else(|| kind_of(name), |(server, tool)| ToolKind::Mcp { server: server.into(), tool: tool.into() });
         let subjects = ["command", "file_path", "pattern", "query", "url", "uri", "path", "code", "server_name"];
         let title = match subjects.iter().find_map(|key| arguments[key].as_str()) {
             Some(subject) if names.is_none() => summary(subject, 200),

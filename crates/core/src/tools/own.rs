@@ -9,16 +9,16 @@ use serde_json::{Value, json};
 
 use super::call::{Product, Refusal};
 use super::{Caller, TOOL_CALL, Toolbox, deferred};
-use crate::{Options, ToolUse};
+use crate::{Options, ToolKind, ToolUse};
 
 pub const STRUCTURED_OUTPUT: &str = "structured_output";
 
 pub struct Own {
     name: &'static str,
+    pub kind: ToolKind,
     description: &'static str,
     pub schema: fn(&Options) -> Value,
     when: When,
-    pub only_reads: bool,
     pub run: for<'a> fn(&'a Caller<'a>, &'a ToolUse) -> BoxFuture<'a, Result<Product, Refusal>>,
 }
 
@@ -35,22 +35,22 @@ enum When {
 const OWN: &[Own] = &[
     Own {
         name: "list_mcp_resources",
+        kind: ToolKind::Read,
         description: "List the resources and URI templates of MCP servers.",
         schema: |_| object(&[], json!({"server_name": {"type": "string"}})),
         when: When::Resources,
-        only_reads: true,
         run: |caller, call| {
             ready(Ok(list_resources(&caller.toolbox, call.arguments["server_name"].as_str()).into())).boxed()
         },
     },
     Own {
         name: "read_mcp_resource",
+        kind: ToolKind::Read,
         description: "Read any URI from an MCP server: a listed one, a filled-in template or a link in a result.",
         schema: |_| {
             object(&["server_name", "uri"], json!({"server_name": {"type": "string"}, "uri": {"type": "string"}}))
         },
         when: When::Resources,
-        only_reads: true,
         run: |caller, call| {
             let [server, uri] = ["server_name", "uri"].map(|key| call.arguments[key].as_str().unwrap_or_default());
             caller.read_resource(server, uri).map(|parts| Ok(Product { parts: parts?, ..Product::default() })).boxed()
@@ -58,24 +58,24 @@ const OWN: &[Own] = &[
     },
     Own {
         name: "tool_search",
+        kind: ToolKind::Search,
         description: "Find MCP tools and get their schemas. The query is a few keywords, `select:NAME,NAME` for exact \
             tools, or `server:NAME` to list one server's tools.",
         schema: |_| object(&["query"], json!({"query": {"type": "string"}, "max_results": {"type": "integer"}})),
         when: When::Deferred,
-        only_reads: true,
         run: |caller, call| {
             ready(deferred::search(caller, &call.arguments).map(Product::from).map_err(Refusal::from)).boxed()
         },
     },
     Own {
         name: TOOL_CALL,
+        kind: ToolKind::Other,
         description: "Call an MCP tool that tool_search has shown you, with arguments that fit its schema.",
         schema: |_| {
             let arguments = json!({"type": "object", "additionalProperties": true});
             object(&["name", "arguments"], json!({"name": {"type": "string"}, "arguments": arguments}))
         },
         when: When::Deferred,
-        only_reads: true,
         // A proper call is unwrapped before it gets here.
         run: |_, _| {
             ready(Err(Refusal::Failed("`name` must be the tool to call, not tool_call itself.".into()))).boxed()
@@ -84,6 +84,7 @@ const OWN: &[Own] = &[
     #[cfg(feature = "code-mode")]
     Own {
         name: "run_code",
+        kind: ToolKind::Execute,
         description: "Run JavaScript that chains, loops over or filters MCP calls, so that their data stays out of your \
             context. `await tools[\"mcp__server__tool\"](args)` gives the result (parsed if it is JSON) or throws. You \
             see only what the code returns or logs. It has no files, network or timers.",
@@ -91,18 +92,17 @@ const OWN: &[Own] = &[
             object(&["code"], json!({"code": {"type": "string", "description": "The body of an async function"}}))
         },
         when: When::DeferredExtra,
-        only_reads: false,
         run: |caller, call| super::code::run(caller, call).boxed(),
     },
     Own {
         name: STRUCTURED_OUTPUT,
+        kind: ToolKind::Other,
         description: "Give your final answer. This is the only way to finish, and it ends your turn.",
         schema: |options| match options.output_schema.clone().unwrap_or_default() {
             schema if is_object_schema(&schema) => schema,
             schema => object(&["value"], json!({"value": schema})),
         },
         when: When::OutputSchema,
-        only_reads: false,
         run: |_, _| ready(Ok("The answer is accepted.".into())).boxed(),
     },
 ];
