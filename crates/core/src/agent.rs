@@ -16,6 +16,8 @@ use crate::prompt::{note_of, reminder};
 use crate::shared::{Shared, Waiting, lock};
 use crate::{Event, Input, Options, Resume, Stop, ToolOutcome, ToolStatus, commands, mentions, tools};
 
+const INTERRUPTED: &str = "The call was interrupted. Whether it had any effect is unknown.";
+
 pub struct Agent {
     pub shared: Arc<Shared>,
     pub history: History,
@@ -130,7 +132,7 @@ impl Agent {
         }
         let open = std::mem::take(&mut *lock(&self.shared.open_calls));
         for call in open.iter().rev() {
-            let parts = vec![Part::text("The call was interrupted. Whether it had any effect is unknown.")];
+            let parts = vec![Part::text(INTERRUPTED)];
             let outcome =
                 ToolOutcome { call: call.clone(), status: ToolStatus::Interrupted, parts, display: Default::default() };
             self.shared.emit(Event::ToolFinished(outcome)).await;
@@ -140,7 +142,7 @@ impl Agent {
         let Some(Message::Assistant(said)) = self.history.messages().iter().nth_back(answered) else { return };
         for call in said.calls.clone().into_iter().skip(answered) {
             let text = if open.iter().any(|open| open.id == call.id) {
-                "The call was interrupted. Whether it had any effect is unknown."
+                INTERRUPTED
             } else {
                 "The turn ended before this call had a result."
             };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
-use qwen_platform::http::{Http, explain};
+use qwen_platform::http::{Http, explain, web_url};
 use qwen_platform::text::{Secrets, decode, looks_secret, mend_surrogates, printable, summary};
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, SERVER};
 use reqwest::{Client, Response};
@@ -50,8 +50,7 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub async fn new(config: &ModelConfig, http: &Http) -> Result<Self, Error> {
-        let url = Url::parse(config.base_url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let mut url = url.ok_or_else(|| {
+        let mut url = web_url(config.base_url.trim()).ok_or_else(|| {
             Error::Config("the model's base URL is not valid; write it whole, as in http://localhost:8000/v1".into())
         })?;
         url.set_path(&config.api.path(url.path()));

@@ -169,7 +169,6 @@ pub enum Event {
     },
     /// Whatever was streamed before this is void.
     Retrying {
-        attempt: u32,
         delay: std::time::Duration,
         reason: String,
     },

@@ -142,7 +142,7 @@ impl Model {
                 return Err(error);
             };
             retries += 1;
-            sink(Event::Retrying { attempt: retries, delay, reason: endpoint.describe(&failure) }).await;
+            sink(Event::Retrying { delay, reason: endpoint.describe(&failure) }).await;
             tokio::time::sleep(delay).await;
         }
     }

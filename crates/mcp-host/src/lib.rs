@@ -48,8 +48,6 @@ mod session;
 mod supervisor;
 mod transport;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use arguments::{PromptArgumentError, coerce_arguments};
 pub use ask::{Abilities, Answer, Ask, Question, Sampling};
 pub use catalog::{Catalog, Failure, Prompt, PromptArgument, Resource, Server, Status, Tool};
@@ -61,12 +59,8 @@ pub use form::{Choice, Field, FieldError, FieldKind, Form};
 pub use host::{Completing, Host};
 pub use options::{HostOptions, TokenStorage};
 pub use qwen_platform::Env;
+use qwen_platform::lock;
 use sha2::{Digest, Sha256};
-
-/// No lock here guards anything that a panic could leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn short_hash(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(&Sha256::digest(bytes)[..16])

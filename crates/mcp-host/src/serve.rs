@@ -48,8 +48,7 @@ pub async fn elicit(context: &Context, mut params: Value) -> Result<Value, RpcEr
     let options = context.options();
     let message = text(&mut params, "message").unwrap_or_default();
     let answer = if params["mode"] == "url" {
-        let url = params["url"].as_str().and_then(|url| Url::parse(url).ok());
-        let url = url.filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = params["url"].as_str().and_then(qwen_platform::http::web_url);
         let url = url.ok_or_else(|| RpcError::new(INVALID_PARAMS, "only http and https URLs are opened"))?;
         let question = Question::Url { message, url: url.to_string() };
         let answer = if options.abilities.urls { context.ask(question).await } else { Answer::Decline };

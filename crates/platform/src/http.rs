@@ -111,6 +111,11 @@ fn builder() -> reqwest::ClientBuilder {
     Client::builder().user_agent(concat!("qwen-rs/", env!("CARGO_PKG_VERSION"))).redirect(same_origin_only).no_proxy()
 }
 
+/// `text` if it is a whole http or https URL.
+pub fn web_url(text: &str) -> Option<Url> {
+    Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
+}
+
 pub fn is_loopback(url: &Url) -> bool {
     match url.host() {
         Some(Host::Domain(name)) => name == "localhost" || name.ends_with(".localhost"),

@@ -111,12 +111,6 @@ impl Secrets {
         }
     }
 
-    pub fn extend(&mut self, other: &Self) {
-        for (value, stand_in) in &other.0 {
-            self.add(value, stand_in);
-        }
-    }
-
     pub fn mask<'a>(&self, text: &'a str) -> Cow<'a, str> {
         self.0.iter().fold(text.into(), |text, (value, stand_in)| replace(text, value, stand_in))
     }

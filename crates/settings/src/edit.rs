@@ -49,6 +49,11 @@ impl Paths {
         }
     }
 
+    /// The scopes that have a file of their own here.
+    pub fn scopes(&self) -> impl Iterator<Item = Scope> {
+        [Scope::User].into_iter().chain(self.project_settings().map(|_| Scope::Project))
+    }
+
     pub(crate) fn edit<T>(&self, scope: Scope, change: impl FnOnce(&Document) -> Result<T, Error>) -> Result<T, Error> {
         let visibility = if scope == Scope::User { Visibility::Owner } else { Visibility::Usual };
         document::edit(self, &self.settings_file(scope)?, visibility, change)
@@ -121,9 +126,8 @@ impl Settings {
         if let Some(reason) = without_name.bar(name) {
             return Err(Error::refused(format!("\"{name}\" stays off: {reason}"), "change that list in the settings"));
         }
-        let scopes = [Some(Scope::User), self.paths.project_settings().map(|_| Scope::Project)];
         let enable = |scope| self.paths.edit(scope, |file| file.set_member(&["mcp"], "excluded", name, false));
-        scopes.into_iter().flatten().try_for_each(enable)
+        self.paths.scopes().try_for_each(enable)
     }
 
     /// Puts a tool on its server's `excludeTools`, or takes it off, in the file that defines the server.

@@ -1,9 +1,11 @@
 //! Reading every layer and merging those that may apply.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use qwen_platform::http::Http;
 use qwen_platform::{Env, file};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::document::{self, Object};
@@ -106,11 +108,11 @@ impl Settings {
             // Checked alone, so that the error can name the file.
             let mut content = merge([layer]);
             lookups.expand(&mut content, &env);
-            typed(content, layer.file.as_deref().unwrap_or(&paths.project))?;
+            typed::<Values>(&content, layer.file.as_deref().unwrap_or(&paths.project).display())?;
         }
         lookups.expand(&mut merged, &env);
         let wants_sandbox = lacking_guards(&merged, &env, &mut warnings);
-        let values = typed(merged, &paths.user_settings())?;
+        let values: Values = typed(&merged, paths.user_settings().display())?;
 
         let approvals = if layers.iter().any(|layer| layer.source.needs_approval() && !layer.content.is_empty()) {
             Approvals::stored(&paths)?
@@ -233,17 +235,14 @@ fn merge<'a>(layers: impl IntoIterator<Item = &'a Layer>) -> Value {
     merged.into()
 }
 
-fn typed(content: Value, file: &Path) -> Result<Values, Error> {
-    serde_path_to_error::deserialize(content).map_err(|error| Error::Invalid {
-        origin: file.display().to_string(),
-        problem: format!("`{}` is not valid: {}", error.path(), without_value(error.inner())),
+pub(crate) fn typed<T: DeserializeOwned>(content: &Value, origin: impl Display) -> Result<T, Error> {
+    serde_path_to_error::deserialize(content).map_err(|error| {
+        // Serde quotes a misplaced string, which may be a key.
+        let message = error.inner().to_string();
+        let cause =
+            message.rsplit_once(", expected ").map_or(message.clone(), |(_, wanted)| format!("expected {wanted}"));
+        Error::Invalid { origin: origin.to_string(), problem: format!("`{}` is not valid: {cause}", error.path()) }
     })
-}
-
-/// Serde quotes a misplaced string, which may be a key.
-pub(crate) fn without_value(error: &serde_json::Error) -> String {
-    let message = error.to_string();
-    message.rsplit_once(", expected ").map_or(message.clone(), |(_, wanted)| format!("expected {wanted}"))
 }
 
 fn environment(real: &Env, paths: &Paths, project_file: Option<&Path>, merged: &Value) -> Result<Env, Error> {

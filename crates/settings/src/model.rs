@@ -5,7 +5,7 @@ use qwen_platform::Env;
 use serde_json::{Value, json};
 
 use crate::expand::is_name_char;
-use crate::layers::without_value;
+use crate::layers::typed;
 use crate::values::Provider;
 use crate::{Error, Scope, Settings, Values};
 
@@ -190,10 +190,7 @@ impl Settings {
 }
 
 fn parse_provider(entry: &Value) -> Result<Provider, Error> {
-    serde_path_to_error::deserialize(entry).map_err(|error| Error::Invalid {
-        origin: format!("the entry {} of `modelProviders`", entry["id"]),
-        problem: format!("`{}` is not valid: {}", error.path(), without_value(error.inner())),
-    })
+    typed(entry, format_args!("the entry {} of `modelProviders`", entry["id"]))
 }
 
 fn unsupported(auth_type: &str) -> Error {

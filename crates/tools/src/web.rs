@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use encoding_rs::Encoding;
-use qwen_platform::http::{Http, explain};
+use qwen_platform::http::{Http, explain, web_url};
 use qwen_platform::text::summary;
 use reqwest::Response;
 use reqwest::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, LOCATION};
@@ -44,8 +44,7 @@ struct Arguments {
 
 fn prepare(workspace: &Arc<Workspace>, arguments: Value) -> Result<Prepared, String> {
     let Arguments { url, format } = parse(arguments)?;
-    let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let url = url.ok_or("The url must be whole, and start with http:// or https://.")?;
+    let url = web_url(url.trim()).ok_or("The url must be whole, and start with http:// or https://.")?;
     // In `https://trusted.example@other.example`, a person would read the wrong host.
     if !url.username().is_empty() || url.password().is_some() {
         return Err("The url must not hold a user name or password.".into());

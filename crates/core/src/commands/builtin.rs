@@ -151,10 +151,9 @@ fn permissions(agent: &mut Agent, arguments: &str) -> Result<Action, String> {
             set(Scope::User, list, rule, true)?;
         }
         Some(("remove", rule)) => {
-            let scopes = [Some(Scope::User), settings.paths.project_settings().map(|_| Scope::Project)];
-            scopes
-                .into_iter()
-                .flatten()
+            settings
+                .paths
+                .scopes()
                 .try_for_each(|scope| LISTS.iter().try_for_each(|list| set(scope, list, rule, false)))?;
             crate::shared::lock(&shared.config).granted.retain(|granted| granted != rule);
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use qwen_platform::http::{self, is_loopback};
+use qwen_platform::http::{self, is_loopback, web_url};
 use reqwest::header::{ACCEPT, LOCATION};
 use reqwest::{Client, RequestBuilder, StatusCode};
 use serde_json::Value;
@@ -169,10 +169,6 @@ impl Auth {
         };
         Ok(Fetched { status, body: serde_json::from_slice(&body).unwrap_or_else(|_| form()), location })
     }
-}
-
-pub fn web_url(text: &str) -> Option<Url> {
-    Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
 }
 
 /// This machine, or the link that it is on, where clouds serve their credentials.

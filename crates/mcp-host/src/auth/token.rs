@@ -4,10 +4,11 @@ use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, RSA_PKCS1_SHA256, RsaKeyPair};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use qwen_platform::file;
+use qwen_platform::http::web_url;
 use serde_json::{Value, json};
 use url::Url;
 
-use super::discovery::{Fetched, Issuer, bare, web_url};
+use super::discovery::{Fetched, Issuer, bare};
 use super::store::{Record, Token};
 use super::{Auth, Challenge, now, random_bytes};
 use crate::Failure;

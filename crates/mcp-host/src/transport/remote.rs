@@ -26,8 +26,7 @@ pub struct Remote {
 
 impl Remote {
     pub fn new(context: &Arc<Context>) -> Result<Self, Failure> {
-        let url = Url::parse(context.launch.entry.address().unwrap_or_default().trim()).ok();
-        let url = url.filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = http::web_url(context.launch.entry.address().unwrap_or_default().trim());
         let url = url.ok_or_else(|| Failure::new("its URL is not valid").hint("write it as https://host/path"))?;
         context.log.hide(|secrets| {
             secrets.add(url.password().unwrap_or_default(), "[password]");
