@@ -267,8 +267,13 @@ fn files_that_grant_power_ask_even_in_auto_edit() {
 fn path_rules_have_four_anchors_and_hold_for_the_shell() {
     let mut sandbox = sandbox!();
     let absolute = format!("Read(/{}/**)", sandbox.path("abs").display());
-    let rules =
-        ["-y", "--exclude-tools", &absolute, "Read(~/h),Read(/top/*.md),Read(./here),Read(*.key),Edit(vendor/**)"];
+    let rules = [
+        "-y",
+        "--exclude-tools",
+        &absolute,
+        "Read(~/h),Read(/top/*.md),Read(./here),Read(*.key),Edit(vendor/**)",
+        "Write(new)",
+    ];
     let no = [
         read("abs/x/y"),
         read("~/h/x"),
@@ -276,6 +281,7 @@ fn path_rules_have_four_anchors_and_hold_for_the_shell() {
         read("here"),
         read("deep/a.key"),
         write("vendor/x"),
+        ("edit", json!({"file_path": "new", "old_string": "", "new_string": "x"})),
         shell("cat deep/a.key"),
         shell("echo > vendor/x"),
         shell("rm vendor/x"),

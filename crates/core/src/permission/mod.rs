@@ -70,6 +70,9 @@ impl Policy {
             let listed = listed.iter().copied().flatten().map(String::as_str);
             listed.chain(split_list(flag)).map(|text| Rule::parse(text, paths)).collect()
         };
+        let guards = |listed: &[&[String]], flag: &[String]| {
+            parse(listed, flag).map(|rules| rules.into_iter().map(Rule::guarding).collect())
+        };
         let mut workspace = vec![paths.project.clone()];
         for folder in options.include_directories.iter().chain(&values.context.include_directories) {
             let path = file::resolve(&paths.cwd.join(file::expand_home(folder.trim(), &paths.home)));
@@ -81,8 +84,8 @@ impl Policy {
         Ok(Self {
             allow: parse(&[&values.permissions.allow, &values.tools.allowed, granted], &options.allowed_tools)?,
             allowed_by_flag: parse(&[], &options.allowed_tools)?,
-            ask: parse(&[&values.permissions.ask], &[])?,
-            deny: parse(
+            ask: guards(&[&values.permissions.ask], &[])?,
+            deny: guards(
                 &[&values.permissions.deny, &values.tools.exclude, &values.tools.disabled],
                 &options.exclude_tools,
             )?,

@@ -63,6 +63,14 @@ impl Rule {
         Ok(Self { text: text.trim().into(), name: name.into(), specifier })
     }
 
+    /// For a rule that denies or asks: `Write(path)` would guard nothing if `edit` could still change the file.
+    pub fn guarding(mut self) -> Self {
+        if self.name == "write_file" && self.specifier.is_some() {
+            self.name = "edit".into();
+        }
+        self
+    }
+
     /// Whether the rule is about this tool of ours. `Read` and `Edit` stand for all tools of their kind.
     pub fn names(&self, tool: &str) -> bool {
         let for_kind = self.specifier.is_some() || self.text.starts_with(char::is_uppercase);
