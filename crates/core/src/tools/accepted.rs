@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 
 use super::McpTool;
 
+/// A line of another format equals no definition, so its tool asks again.
+const FORMAT: u32 = 1;
+
 /// A tool's definition as it is now, and the file that holds those accepted so far, one on each line.
 pub struct Definition {
     now: Value,
@@ -19,7 +22,8 @@ impl Definition {
     pub fn of(mcp: &McpTool, settings: &Settings) -> Self {
         let origin = mcp.server.config.file.clone().unwrap_or_default();
         let name = qwen_llm::wire_name(&format!("{} in {}", mcp.alias, origin.display())).into_owned();
-        let now = json!({"description": mcp.tool.description, "inputSchema": mcp.tool.input_schema()});
+        let now =
+            json!({"format": FORMAT, "description": mcp.tool.description, "inputSchema": mcp.tool.input_schema()});
         let now = serde_json::from_str(&settings.mask().mask(&now.to_string())).unwrap_or(now);
         Self { now, path: settings.paths.state.join("allowed-tools").join(name + ".jsonl") }
     }
