@@ -7,7 +7,7 @@ use qwen_llm::Model;
 use qwen_mcp_host::{Host, ServerConfig};
 pub use qwen_platform::lock;
 use qwen_platform::text::Secrets;
-use qwen_settings::{Mode, Scope, Settings};
+use qwen_settings::{Mode, Scope, Settings, stand_in};
 use qwen_tools::Workspace;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::sync::CancellationToken;
@@ -80,8 +80,8 @@ impl Shared {
 
     /// The secrets of the settings and of the host, to be masked in text that is shown or left in a file.
     pub fn mask(&self) -> Secrets {
-        let mut mask = self.settings().mask();
-        self.tokens().iter().for_each(|(name, token)| mask.add(token, &format!("‹secret: {name}›")));
+        let mut mask = self.settings().mask().clone();
+        self.tokens().iter().for_each(|(name, token)| mask.add(token, &stand_in(name)));
         mask
     }
 

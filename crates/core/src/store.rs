@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use qwen_llm::{Message, Part};
 use qwen_platform::file;
 use qwen_platform::text::{self, Secrets};
-use qwen_settings::{Paths, json_spelling};
+use qwen_settings::{Paths, STAND_IN_START, json_spelling, stand_in};
 use serde::{Deserialize, Serialize};
 
 use crate::prompt::note_of;
@@ -175,7 +175,7 @@ impl Log {
     /// Keeps these secrets, given by name, out of what is written from now on.
     pub fn hide(&mut self, secrets: Vec<(String, String)>) {
         for (name, secret) in secrets {
-            self.secrets.add(&json_spelling(&secret), &json_spelling(&format!("‹secret: {name}›")));
+            self.secrets.add(&json_spelling(&secret), &json_spelling(&stand_in(&name)));
         }
     }
 
@@ -186,7 +186,7 @@ impl Log {
 
     fn queue(&mut self, record: &Record) {
         // Text that only looks like a stand-in is spelt another way, or resuming would turn it into the secret.
-        let line = serde_json::to_string(record).unwrap_or_default().replace("‹secret: ", r"\u2039secret: ");
+        let line = serde_json::to_string(record).unwrap_or_default().replace(STAND_IN_START, r"\u2039secret: ");
         self.unwritten.extend_from_slice(self.secrets.mask(&line).as_bytes());
         self.unwritten.push(b'\n');
     }

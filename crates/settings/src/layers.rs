@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use qwen_platform::http::Http;
+use qwen_platform::text::Secrets;
 use qwen_platform::{Env, file};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -56,6 +58,7 @@ pub struct Settings {
     /// What the user should hear once in each run.
     pub warnings: Vec<String>,
     wants_sandbox: bool,
+    pub(crate) mask: OnceLock<Secrets>,
 }
 
 pub(crate) struct Layer {
@@ -127,7 +130,8 @@ impl Settings {
         let extra_ca =
             values.extra_ca_certs.as_ref().map(|path| paths.project.join(file::expand_home(path, &paths.home)));
         let http = Http::new(&env, invocation.proxy.as_deref().or(values.proxy.as_deref()), extra_ca);
-        Ok(Self { invocation, paths, values, env, http, trust, held, definitions, warnings, wants_sandbox })
+        let mask = OnceLock::new();
+        Ok(Self { invocation, paths, values, env, http, trust, held, definitions, warnings, wants_sandbox, mask })
     }
 
     /// The files as they are now.

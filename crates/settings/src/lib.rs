@@ -20,7 +20,7 @@ pub use error::Error;
 pub use layers::{Held, Invocation, Settings};
 pub use model::{ModelChoice, ModelFlags};
 pub use paths::Paths;
-pub use servers::{Definition, Source, json_spelling};
+pub use servers::{Definition, STAND_IN_START, Source, json_spelling, stand_in};
 pub use trust::{Approval, Trust};
 pub use values::{Mode, Values};
 pub use watch::Watcher;

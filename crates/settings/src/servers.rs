@@ -301,11 +301,20 @@ impl Settings {
     }
 
     /// [`Self::secrets`], to be masked in text that is shown or left in a file.
-    pub fn mask(&self) -> Secrets {
-        let mut mask = Secrets::default();
-        self.secrets().iter().for_each(|(name, secret)| mask.add(secret, &format!("‹secret: {name}›")));
-        mask
+    pub fn mask(&self) -> &Secrets {
+        self.mask.get_or_init(|| {
+            let mut mask = Secrets::default();
+            self.secrets().iter().for_each(|(name, secret)| mask.add(secret, &stand_in(name)));
+            mask
+        })
     }
+}
+
+pub const STAND_IN_START: &str = "‹secret: ";
+
+/// What is shown or saved in place of the secret of this name.
+pub fn stand_in(name: &str) -> String {
+    format!("{STAND_IN_START}{name}›")
 }
 
 /// `text` as it stands between the quotes of a JSON string.

@@ -8,7 +8,7 @@ use qwen_platform::text::summary;
 use qwen_settings::Settings;
 use serde_json::{Value, json};
 
-use super::{Listing, emit};
+use super::{Listing, emit_masked_json};
 use crate::output::{say, tell, warn};
 
 pub struct Item {
@@ -73,7 +73,7 @@ fn show(
             item.json["server"] = server.into();
             item.json
         };
-        emit(&secrets.mask(&format!("{:#}\n", all.into_iter().map(with_server).collect::<Value>())))?;
+        emit_masked_json(&all.into_iter().map(with_server).collect(), secrets)?;
     } else if all.is_empty() {
         tell("note", "there are none");
     } else {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use tokio::io::AsyncReadExt;
 
 use super::browse::signature;
-use super::{emit, emit_json};
+use super::{emit, emit_json, emit_masked_json};
 use crate::output::StatusLine;
 
 const MAX_INPUT: u64 = 64 << 20;
@@ -39,8 +39,8 @@ pub async fn call(
     let mut result = host.call_tool(server, tool, arguments, progress_printer(secrets)).await?;
     let succeeded = !result.is_error;
     if json {
-        let text = format!("{:#}\n", result.into_json());
-        emit(&if succeeded { text.into() } else { secrets.mask(&text) })?;
+        let result = result.into_json();
+        if succeeded { emit_json(&result) } else { emit_masked_json(&result, secrets) }?;
         return Ok(succeeded);
     }
     let structured = result.structured.take().filter(|data| !result.content.iter().any(|block| repeats(block, data)));

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use qwen_mcp_host::{Abilities, Host, HostOptions};
-use qwen_platform::text::printable;
+use qwen_platform::text::{Secrets, printable};
 use qwen_settings::{Invocation, Settings};
 use serde_json::{Map, Value};
 
@@ -200,7 +200,7 @@ async fn dispatch(command: Use, host: &Host, settings: &Settings) -> anyhow::Res
             invoke::prompt(host, &server, &name, &args, request.json).await?
         }
         Use::Call { server, tool, args, request } => {
-            invoke::call(host, &settings.mask(), &server, &tool, &args, request.json).await?
+            invoke::call(host, settings.mask(), &server, &tool, &args, request.json).await?
         }
     };
     Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -214,6 +214,10 @@ fn emit(text: &str) -> io::Result<()> {
 }
 
 fn emit_json(value: &Value) -> anyhow::Result<()> {
+    emit_masked_json(value, &Secrets::default())
+}
+
+fn emit_masked_json(value: &Value, secrets: &Secrets) -> anyhow::Result<()> {
     let text = serde_json::to_string_pretty(value).context("cannot write JSON")?;
-    Ok(emit(&(text + "\n"))?)
+    Ok(emit(&secrets.mask(&(text + "\n")))?)
 }

@@ -49,10 +49,10 @@ pub fn list(shared: &Shared) -> Vec<CommandInfo> {
         hint: hint.into(),
         prompt: None,
     });
-    let (catalog, secrets) = (shared.host.catalog(), shared.settings().mask());
+    let (catalog, settings) = (shared.host.catalog(), shared.settings());
     let prompts = prompts(shared, &catalog).into_iter().map(|(name, server, prompt)| CommandInfo {
         name,
-        description: secrets.mask(&prompt.description).into(),
+        description: settings.mask().mask(&prompt.description).into(),
         hint: prompt.usage()[prompt.name.len()..].trim().into(),
         prompt: Some((server.name().into(), prompt.clone())),
     });
